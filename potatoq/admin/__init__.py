@@ -1,0 +1,1 @@
+"""Every operation on a live system, once. Front ends only format what these return."""

@@ -1,0 +1,1 @@
+"""The app, its settings, its tasks, and how they are sent."""

@@ -1,0 +1,1 @@
+"""Where results and chord counters are kept."""

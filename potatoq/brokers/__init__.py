@@ -1,0 +1,26 @@
+"""The delivery contract and the drivers that fulfil it."""
+
+from pkgutil import resolve_name
+
+from potatoq.brokers.contract import Broker
+from potatoq.brokers.values import BrokerConfig
+from potatoq.exceptions import ImproperlyConfigured
+
+# By URL scheme. A driver is imported only when it is used.
+DRIVERS = {
+    "redis": "potatoq.brokers.redis.broker:RedisBroker",
+    "rediss": "potatoq.brokers.redis.broker:RedisBroker",
+    "redis+socket": "potatoq.brokers.redis.broker:RedisBroker",
+    "memory": "potatoq.brokers.sql.broker:open_memory",
+}
+
+
+def open_broker(config: BrokerConfig) -> Broker:
+    """Return the driver for a URL, without connecting."""
+    scheme, separator, _ = config.url.partition("://")
+    if scheme not in DRIVERS:
+        problem = f"Potatoq has no {scheme}:// broker" if separator else "The broker URL has no scheme"
+        supported = ", ".join(f"{name}://" for name in DRIVERS)
+        raise ImproperlyConfigured(f"{problem}. Set broker_url to a URL that starts with one of {supported}.")
+    broker: Broker = resolve_name(DRIVERS[scheme])(config)
+    return broker

@@ -1,0 +1,172 @@
+"""The delivery contract, which every broker fulfils with the same meaning.
+
+A method that cannot reach its server raises `BrokerUnavailable` within a few seconds and leaves
+retrying to its caller; the next call reconnects. What no retry can mend, such as a wrong password,
+is `ImproperlyConfigured`. Neither ever shows a password.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from potatoq.brokers.broadcast import Broadcast
+from potatoq.brokers.inspection import DeadLetters, Inspection
+from potatoq.brokers.shared_state import SharedState
+from potatoq.brokers.values import BrokerConfig, Delivery, Gate, Interruption, Outgoing, Settlement
+from potatoq.protocol import envelope
+from potatoq.protocol.message import Message
+
+if TYPE_CHECKING:
+    from kombu import Queue
+
+
+class Capability(Enum):
+    """What not every broker can do."""
+
+    ATOMIC_FINISH = auto()
+    LIST_DELAYED = auto()
+    CONCURRENCY_LIMITS = auto()
+    UNIQUE_KEYS = auto()
+    EXACT_PRIORITY = auto()
+
+
+class Broker(ABC):
+    """One broker. It connects on first use, and is safe to use from threads and after a fork."""
+
+    capabilities: frozenset[Capability] = frozenset(Capability)
+    # Equal to a result backend's `store_id` when `finish` can write that backend's results.
+    store_id: str | None = None
+
+    state: SharedState
+    broadcast: Broadcast
+    inspection: Inspection
+    dead_letters: DeadLetters
+
+    def __init__(self, config: BrokerConfig) -> None:
+        self.config = config
+
+    @abstractmethod
+    def check(self) -> list[str]:
+        """Connect, and return a sentence for each way in which this server could lose tasks."""
+
+    @abstractmethod
+    def publish(self, batch: Sequence[Outgoing], timeout: float, retry: bool = True) -> dict[str, str]:
+        """Return once the broker has every message, or raise `PublishError` within `timeout`.
+
+        A message whose unique key belongs to another task id is left out. The result maps the id
+        of each such message to that owner.
+        """
+
+    @abstractmethod
+    def consumer(self, name: str) -> Consumer:
+        """Return a worker's handle. `name` is new for each start of a worker."""
+
+    @abstractmethod
+    def upkeep(self, queues: Sequence[str], recover: bool) -> bool:
+        """Do one bounded batch of chores, and return True if more are waiting already.
+
+        It promotes due messages, opens gates and prunes. With `recover` it also takes back expired
+        leases, each as an interrupted run, and whatever else dead workers left behind.
+        """
+
+    def decode(self, raw: bytes) -> Message:
+        """Read the bytes of a delivery or a dead letter, or raise `UnreadableMessage`."""
+        return envelope.unpack(raw)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop this process's connections. A later call opens new ones."""
+
+
+class Consumer(ABC):
+    """The supervisor's side of consuming.
+
+    `wait` and `decline` are called from one thread, and everything else from any other. A token
+    that holds nothing is no error anywhere.
+    """
+
+    @abstractmethod
+    def consume(self, queues: Sequence[Queue]) -> None:
+        """Declare these queues and watch them from now on. Leases on earlier ones stay valid."""
+
+    @abstractmethod
+    def lane(self) -> Lane:
+        """Return the handle for one new slot. It is made before the fork, so it must not block."""
+
+    def drop_lane(self, lane: Lane) -> None:  # noqa: B027 - most drivers keep nothing per slot
+        """Free what the supervisor holds for a slot that has ended. Its leases stay."""
+
+    @abstractmethod
+    def wait(self, free_slots: int, doorbell: int, timeout: float) -> list[str]:
+        """Block until there may be work, the descriptor `doorbell` is readable, or time is up.
+
+        Return a queue's name once for each slot that should be woken for it. A message that is
+        ready, or falls due, while a slot is free is reported promptly.
+        """
+
+    @abstractmethod
+    def decline(self, queue: str) -> None:
+        """No slot was free for a queue that `wait` named. Leave its work to others, or for later."""
+
+    @abstractmethod
+    def renew(self, tokens: Collection[str]) -> set[str]:
+        """Extend these leases, expired or not, and return the tokens that hold none.
+
+        It is called every third of a lease, with no tokens too: it shows that this worker is there.
+        """
+
+    @abstractmethod
+    def release(self, tokens: Collection[str]) -> None:
+        """Hand messages back to the head of their queues, in this order, counting nothing."""
+
+    @abstractmethod
+    def interrupt(self, token: str, cause: Interruption) -> None:
+        """Count a run that has no outcome, and offer its message first, to Potatoq slots only."""
+
+    @abstractmethod
+    def peek(self, tokens: Collection[str]) -> list[Delivery]:
+        """Return what these tokens hold."""
+
+    @abstractmethod
+    def close(self) -> list[str]:
+        """Stop watching, and return the queues that have no Potatoq worker now."""
+
+
+class Lane(ABC):
+    """One slot's side of consuming, used by one thread."""
+
+    # The names to claim from, which the slot keeps current. They take turns, and priority applies
+    # within each.
+    queues: Sequence[str] = ()
+
+    @abstractmethod
+    def turn(
+        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
+    ) -> tuple[list[bool], list[Delivery]]:
+        """Finish some deliveries and claim the next, in one round trip while there is a backlog.
+
+        Return whether each settlement's token still held, and at most one delivery for each of
+        `tokens`, using them in order. No delivery means that every queue was empty. A message with
+        interrupted runs comes alone, so that a poison task cannot take a batch with it.
+
+        `woken_by` repeats what `Consumer.wait` reported. After `BrokerUnavailable` the same call is
+        safe to repeat: nothing is finished twice, and the tokens give what they already claimed.
+        """
+
+    @abstractmethod
+    def release(self, tokens: Collection[str]) -> None:
+        """As `Consumer.release`."""
+
+    @abstractmethod
+    def admit(self, delivery: Delivery, message: Message, gates: Sequence[Gate]) -> bool:
+        """Pass all the gates, or none, and return whether the run may start.
+
+        On False the lease has ended: the message waits in the broker, in order, at no cost, and is
+        offered again when its gate has room for it. It is safe to repeat.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...

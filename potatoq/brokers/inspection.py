@@ -1,0 +1,83 @@
+"""What an operator can see and change in a broker. No cost here grows with a backlog unless it says so."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from potatoq.brokers.values import DeadLetter, Outgoing
+
+
+@dataclass(frozen=True, slots=True)
+class QueueDepth:
+    """Counts of messages. None means that this broker cannot tell."""
+
+    ready: int
+    running: int | None
+    delayed: int | None
+    throttled: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Delayed:
+    queue: str
+    due: float
+    raw: bytes
+
+
+class Inspection(ABC):
+    @abstractmethod
+    def queues(self) -> list[str]:
+        """Return the queues that the broker is known to have."""
+
+    @abstractmethod
+    def depth(self, queue: str) -> QueueDepth: ...
+
+    @abstractmethod
+    def purge(self, queue: str) -> int:
+        """Delete every message of a queue that is not under a lease, and return their number."""
+
+    @abstractmethod
+    def delayed(self, queues: Sequence[str], limit: int) -> list[Delayed]:
+        """Return the messages that are due soonest."""
+
+    @abstractmethod
+    def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
+        """End the delay of these tasks, offer them first and to Potatoq slots only, and return them."""
+
+    @abstractmethod
+    def hand_back(self, queue: str, limit: int) -> int:
+        """Move up to `limit` messages that only Potatoq can see to where Celery will find them.
+
+        These are the delayed and the throttled ones, and those under expired leases. Return how
+        many moved.
+        """
+
+
+class FailureGroup(NamedTuple):
+    queue: str
+    task: str
+    reason: str
+    error_type: str
+
+
+class DeadLetters(ABC):
+    """Messages that ended badly, kept for a person to judge. `Lane.turn` adds them."""
+
+    @abstractmethod
+    def scan(self, before: float | None = None) -> Iterator[DeadLetter]:
+        """Yield letters, newest first and without their bytes, reading a page at a time."""
+
+    @abstractmethod
+    def find(self, identifier: str) -> list[DeadLetter]:
+        """Return, whole and newest first, the letters with this id or this task id."""
+
+    @abstractmethod
+    def counts(self) -> dict[FailureGroup, int]: ...
+
+    @abstractmethod
+    def replay(self, letter_id: str, outgoing: Outgoing) -> bool:
+        """Publish and delete the letter as one step. False, and nothing sent, if it is gone."""
+
+    @abstractmethod
+    def delete(self, letter_ids: Collection[str]) -> int: ...

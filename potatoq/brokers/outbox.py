@@ -1,0 +1,36 @@
+"""What a run has decided to send and store, held back so that it joins the finish step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from potatoq.brokers.contract import Broker
+    from potatoq.brokers.values import Outgoing, StoredResult
+
+# While this is set, publishers and backends add to it instead of writing.
+open_outbox: ContextVar[Outbox | None] = ContextVar("potatoq.outbox", default=None)
+
+
+class Outbox:
+    __slots__ = ("after_finish", "before_finish", "broker", "messages", "results", "staged")
+
+    def __init__(self, broker: Broker) -> None:
+        self.broker = broker
+        self.messages: list[Outgoing] = []
+        self.results: list[StoredResult] = []  # of a backend in the broker's own store
+        self.before_finish: list[Callable[[], object]] = []  # writes to another store; safe to repeat
+        self.after_finish: list[Callable[[], object]] = []  # tidying that a crash may skip
+        # Held-back records by task id, so that the run's own hooks can already read them.
+        self.staged: dict[str, dict[str, Any]] = {}
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        previous = open_outbox.set(self)
+        try:
+            yield
+        finally:
+            open_outbox.reset(previous)

@@ -1,0 +1,68 @@
+"""What workers, beats and operators must agree on. It outlives all of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from potatoq.brokers.values import Outgoing, UniqueKey
+
+
+@dataclass(frozen=True, slots=True)
+class Swap:
+    """Set a record and publish, as one step, if the record is still as it was read."""
+
+    key: str
+    expected: str | None  # None: there is no such record
+    value: str | None  # None deletes it
+    publish: Sequence[Outgoing] = ()
+
+
+class SharedState(ABC):
+    @abstractmethod
+    def now(self) -> float:
+        """Return the store's time, where it has a clock."""
+
+    @abstractmethod
+    def read(self, space: str) -> dict[str, str]:
+        """Return all records of a space, such as the paused queues or one app's schedule."""
+
+    @abstractmethod
+    def write(self, space: str, key: str, value: str | None) -> None:
+        """Set a record, or delete it with None."""
+
+    @abstractmethod
+    def swap(self, space: str, swaps: Sequence[Swap]) -> list[bool]:
+        """Apply each swap on its own, in few round trips, and return which ones took effect."""
+
+    @abstractmethod
+    def lead(self, role: str, candidate: str, seconds: float) -> bool:
+        """Take a role that is free, or keep one that is ours, for this long."""
+
+    @abstractmethod
+    def resign(self, role: str, candidate: str) -> None:
+        """Free a role, if it is ours."""
+
+    @abstractmethod
+    def leader(self, role: str) -> str | None: ...
+
+    @abstractmethod
+    def revoke(self, keys: Collection[str], seconds: float) -> None:
+        """Remember task ids, or other keys such as a stamp's, as revoked for this long."""
+
+    @abstractmethod
+    def unrevoke(self, keys: Collection[str]) -> None: ...
+
+    @abstractmethod
+    def any_revoked(self, keys: Collection[str]) -> bool: ...
+
+    @abstractmethod
+    def revoked(self, limit: int) -> list[str]:
+        """Return revoked keys, those that last longest first."""
+
+    @abstractmethod
+    def reserve(self, unique: UniqueKey, task_id: str) -> str:
+        """Take a unique key if it is free, as `publish` does, and return the task id that owns it."""
+
+    @abstractmethod
+    def reopen_gate(self, key: str) -> None:
+        """Offer what waits at a gate again, since its limit has changed or gone."""

@@ -1,0 +1,156 @@
+"""The values that cross the delivery contract. All times are seconds since the epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+from potatoq.protocol.message import Message
+
+if TYPE_CHECKING:
+    from kombu import Queue
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetterLimits:
+    """The bounds of the store. Only age evicts a message that never ran to its end."""
+
+    max_age: float = 30 * 86400
+    max_count: int = 100_000
+    max_bytes: int = 256 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class BrokerConfig:
+    """The settings that drivers read, so that none of them needs the app."""
+
+    url: str  # failover URLs are joined with ";"
+    transport_options: Mapping[str, Any] = field(default_factory=dict)
+    use_ssl: Mapping[str, Any] | bool | None = None
+    lease_seconds: float = 30.0
+    connect_timeout: float = 4.0
+    pool_limit: int | None = 10
+    dead_letters: DeadLetterLimits = DeadLetterLimits()
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where a message goes. With the exchange "", the routing key is the queue's name."""
+
+    exchange: str
+    routing_key: str
+    exchange_type: str = "direct"
+    declare: tuple[Queue, ...] = ()  # queues and bindings that must exist first
+
+
+@dataclass(frozen=True, slots=True)
+class UniqueKey:
+    """A name that one task id owns for a time."""
+
+    key: str
+    seconds: float
+
+
+@dataclass(slots=True)
+class Outgoing:
+    message: Message
+    route: Route
+    due: float | None = None  # the message's `eta` header says the same
+    unique: UniqueKey | None = None
+
+
+class Interruption(StrEnum):
+    """Why a started run ended without an outcome. The next slot to claim the message judges it."""
+
+    LEASE_EXPIRED = "lease_expired"
+    WORKER_LOST = "worker_lost"
+    TIME_LIMIT = "time_limit"
+    TERMINATED = "terminated"
+
+
+# In `Delivery.unrevoked`: nothing at all was revoked when the message was claimed.
+NOTHING_REVOKED = "*"
+
+
+@dataclass(slots=True)
+class Delivery:
+    """A message under a lease."""
+
+    token: str
+    queue: str
+    raw: bytes  # as the producer wrote it; `Broker.decode` reads it
+    claimed_at: float  # by the broker's clock
+    # The task id that the claim found not to be revoked, which saves the slot a round trip.
+    # With None, or with another id than the message turns out to have, the slot asks.
+    unrevoked: str | None = None
+    interrupted_runs: int = 0
+    interruption: Interruption | None = None  # of the latest such run
+    expedited: bool = False  # an operator ended its delay, so its `eta` no longer counts
+    receipt: Any = None  # whatever the driver needs back in `finish`
+
+
+@dataclass(frozen=True, slots=True)
+class Park:
+    """Keep the delivery's bytes in the broker until they are due, then put them at the queue's tail."""
+
+    due: float
+    message: Message  # the decoded delivery, for its id and priority
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    id: str  # the letter's own, since one task id can fail twice
+    queue: str
+    raw: bytes  # the original; empty when the task opted out, or in a listing
+    reason: str
+    failed_at: float
+    ran_to_end: bool
+    task_id: str = ""
+    task: str = ""
+    error_type: str = ""
+    error: str = ""
+    traceback: str = ""
+    deliveries: int = 0
+    retries: int = 0
+    worker: str = ""
+
+
+@dataclass(slots=True)
+class StoredResult:
+    """A result record, encoded by a backend that shares its store with the broker."""
+
+    key: str  # complete, with the backend's own prefix
+    payload: bytes
+    state: str  # a stored SUCCESS is never replaced
+    expires_in: float | None
+
+
+@dataclass(slots=True)
+class Settlement:
+    """All that ends one delivery. It takes effect whole, or not at all."""
+
+    delivery: Delivery
+    fate: Park | DeadLetter | None = None  # None acknowledges
+    follow_ups: Sequence[Outgoing] = ()
+    results: Sequence[StoredResult] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RateGate:
+    """Lets one run start every `1 / per_second` seconds, across all workers and queues."""
+
+    key: str
+    per_second: float
+
+
+@dataclass(frozen=True, slots=True)
+class ConcurrencyGate:
+    """Lets `limit` leases pass at a time. A permit ends with its lease, however that ends."""
+
+    key: str
+    limit: int
+
+
+Gate = RateGate | ConcurrencyGate

@@ -1,0 +1,1 @@
+"""Signatures and the workflows that are built from them."""

@@ -1,0 +1,1 @@
+"""Celery's formats as typed values and back. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""The supervisor, its slots, and the life of one task."""
