@@ -1,0 +1,361 @@
+"""Throwaway servers on free loopback ports, for the tests, the demo, the faults and the benchmark.
+
+    with RedisServer() as server:
+        url = server.fresh_url()
+
+Only the standard library is imported, so this works before anything is installed.
+"""
+
+import base64
+import http.client
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+if TYPE_CHECKING:
+    import redis
+
+HOST = "127.0.0.1"
+START_SECONDS = 150
+
+
+class ServerError(RuntimeError):
+    """A server is not installed, or did not start."""
+
+
+class ProcessGroup(subprocess.Popen[bytes]):
+    """A process in a group of its own, which ends when we do, even if we are killed."""
+
+    def __init__(self, argv: list[str], log: Path, last_signal: int = signal.SIGKILL, **options: Any) -> None:
+        with log.open("ab") as output:
+            options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **options}
+            super().__init__(argv, start_new_session=True, **options)
+        # The kernel closes our end of the guard's input however we die, and its `read` returns.
+        self._guard = subprocess.Popen(
+            ["sh", "-c", f"read _; kill -{last_signal:d} -{self.pid}; kill -CONT -{self.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def signal_group(self, number: int) -> None:
+        if self._guard.returncode is None:  # once ended, the group's id may be someone else's
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
+    def end(self) -> None:
+        """End the whole group and wait for its leader. Safe to repeat."""
+        if self._guard.returncode is None:
+            with self._guard as guard:
+                assert guard.stdin
+                guard.stdin.write(b"\n")  # closing is not enough: a fork of ours may hold the pipe too
+        self.wait()
+
+
+class Server:
+    """A server that keeps its port and its files from `kill` to the next `start`."""
+
+    package: ClassVar[str]  # Debian's name for it
+    crash_signal: ClassVar[int] = signal.SIGKILL
+    process: ProcessGroup
+
+    def __init__(self) -> None:
+        self.executable = self.find()
+        self._resources = ExitStack()
+        self.directory = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="potatoq-")))
+        self.log = self.directory / "server.log"
+        self.port = self._reserve_port()
+
+    @classmethod
+    def find(cls) -> Path:
+        """Return the server's program, or raise ServerError with the command that installs it."""
+        if not (found := cls._locate()):
+            raise ServerError(f"{cls.package} is not installed. Run: sudo apt-get install {cls.package}")
+        return Path(found)
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self._resources.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def start(self) -> None:
+        """Start the server, or start it again, and return once it answers."""
+        self.process = self._launch()
+        deadline = time.monotonic() + START_SECONDS
+        while not self._answers():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise ServerError(f"{self.package} did not start:\n{self.log.read_text(errors='replace')}")
+            time.sleep(0.02)
+
+    def kill(self) -> None:
+        """Crash the server: it gets no chance to save anything."""
+        self.process.end()
+
+    def restart(self) -> None:
+        self.kill()
+        self.start()
+
+    def freeze(self) -> None:
+        self.process.signal_group(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self.process.signal_group(signal.SIGCONT)
+
+    def fresh_url(self) -> str:
+        """Return the URL of an empty database or virtual host."""
+        raise NotImplementedError
+
+    def discard(self, url: str) -> None:
+        """Free what a `fresh_url` holds."""
+        raise NotImplementedError
+
+    @classmethod
+    def _locate(cls) -> str | None:
+        raise NotImplementedError
+
+    def _launch(self) -> ProcessGroup:
+        raise NotImplementedError
+
+    def _answers(self) -> bool:
+        raise NotImplementedError
+
+    def _spawn(self, *argv: object, **options: Any) -> ProcessGroup:
+        command = [str(word) for word in argv]
+        process = ProcessGroup(command, self.log, self.crash_signal, cwd=self.directory, **options)
+        self._resources.callback(process.end)
+        return process
+
+    def _reserve_port(self) -> int:
+        # A socket that is bound and never listens keeps the kernel from giving its port to anyone
+        # else, also during a restart, while SO_REUSEADDR still lets the server bind it.
+        holder = self._resources.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        return int(holder.getsockname()[1])
+
+    def _exchange(self, request: bytes) -> bytes:
+        """Return the start of the server's reply, or nothing if it gives none."""
+        with suppress(OSError), socket.create_connection((HOST, self.port), timeout=10) as connection:
+            connection.sendall(request)
+            return connection.recv(256)
+        return b""
+
+
+class RedisServer(Server):
+    """`options` are redis-server's own, and may be changed before a restart."""
+
+    package = "redis-server"
+    DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
+    # Databases 0 to 15 are left to callers that name one.
+    _FRESH_DATABASES = range(16, 128)
+
+    def __init__(self, *options: str) -> None:
+        super().__init__()
+        self.options = options
+        self._fresh = itertools.cycle(self._FRESH_DATABASES)
+
+    def url(self, db: int = 0) -> str:
+        return f"redis://{HOST}:{self.port}/{db}"
+
+    def client(self, db: int = 0) -> "redis.Redis":
+        import redis
+
+        return self._resources.enter_context(redis.Redis.from_url(self.url(db)))
+
+    def fresh_url(self) -> str:
+        url = self.url(next(self._fresh))
+        self.discard(url)
+        return url
+
+    def discard(self, url: str) -> None:
+        # One transaction, so that a refusal of SELECT cannot flush another database.
+        reply = self._exchange(f"MULTI\r\nSELECT {url.rpartition('/')[2]}\r\nFLUSHDB\r\nEXEC\r\n".encode())
+        if not reply.endswith(b"*2\r\n+OK\r\n+OK\r\n"):
+            raise ServerError(f"Could not empty {url}: {reply!r}")
+
+    @classmethod
+    def _locate(cls) -> str | None:
+        return shutil.which("redis-server")
+
+    def _launch(self) -> ProcessGroup:
+        basics = (
+            "--bind",
+            HOST,
+            "--port",
+            self.port,
+            "--save",
+            "",
+            "--databases",
+            self._FRESH_DATABASES.stop,
+        )
+        return self._spawn(self.executable, *basics, *self.options)
+
+    def _answers(self) -> bool:
+        return self._exchange(b"PING\r\n").startswith((b"+PONG", b"-NOAUTH"))
+
+
+class PostgresServer(Server):
+    """`settings` are `name=value` pairs, and may be changed before a restart."""
+
+    package = "postgresql"
+    # Every backend leaves the process group. This signal ends them all, with no checkpoint.
+    crash_signal = signal.SIGQUIT
+
+    def __init__(self, *settings: str) -> None:
+        super().__init__()
+        self.settings = settings
+        self._names = (f"test_{number}" for number in itertools.count())
+        # PostgreSQL refuses to run as root.
+        self._account: dict[str, Any] = {"user": "nobody"} if os.geteuid() == 0 else {}
+
+    def url(self, database: str = "postgres") -> str:
+        return f"postgresql://postgres@{HOST}:{self.port}/{database}"
+
+    def sql(self, statement: str, database: str = "postgres") -> str:
+        argv = [str(self.executable.with_name("psql")), "-XAtc", statement, self.url(database)]
+        return subprocess.check_output(argv, text=True).strip()
+
+    def fresh_url(self) -> str:
+        name = next(self._names)
+        self.sql(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def discard(self, url: str) -> None:
+        self.sql(f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+
+    @classmethod
+    def _locate(cls) -> str | None:
+        debian = Path("/usr/lib/postgresql").glob("*/bin/postgres")
+        newest = max(debian, key=lambda path: float(path.parts[-3]), default="postgres")
+        return shutil.which(newest)
+
+    def _launch(self) -> ProcessGroup:
+        data = self.directory / "data"
+        if not data.exists():
+            self._create_cluster(data)
+        settings = (f"listen_addresses={HOST}", "unix_socket_directories=", *self.settings)
+        flags = [f"--{setting}" for setting in settings]
+        return self._spawn(self.executable, "-D", data, "-p", self.port, *flags, **self._account)
+
+    def _create_cluster(self, data: Path) -> None:
+        if self._account:
+            shutil.chown(self.directory, **self._account)
+        flags = ("--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
+        initdb = self._spawn(self.executable.with_name("initdb"), *flags, data, **self._account)
+        if initdb.wait():
+            raise ServerError(f"initdb failed:\n{self.log.read_text(errors='replace')}")
+        initdb.end()
+
+    def _answers(self) -> bool:
+        return subprocess.call([self.executable.with_name("pg_isready"), "-q", "-d", self.url()]) == 0
+
+
+class RabbitMQServer(Server):
+    """`config` holds lines of rabbitmq.conf. RABBITMQ_SERVER names another server's program."""
+
+    package = "rabbitmq-server"
+
+    def __init__(self, *config: str) -> None:
+        super().__init__()
+        self.config = config
+        self._names = (f"test_{number}" for number in itertools.count())
+        self._http_port = self._reserve_port()
+        self._epmd: ProcessGroup | None = None
+        self._env = self._environment()
+
+    def url(self, vhost: str = "/") -> str:
+        return f"amqp://guest:guest@{HOST}:{self.port}/{vhost}"
+
+    def ctl(self, *arguments: str) -> str:
+        """Run rabbitmqctl, which takes about a second. `api` is far quicker."""
+        return subprocess.check_output(["rabbitmqctl", "-q", *arguments], env=self._env, text=True)
+
+    def api(self, method: str, path: str, body: str = "{}") -> bytes:
+        """Call the management API. `path` is what follows /api/."""
+        login = base64.b64encode(b"guest:guest").decode()
+        headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
+        connection = http.client.HTTPConnection(HOST, self._http_port, timeout=60)
+        with ExitStack() as stack:
+            stack.callback(connection.close)
+            connection.request(method, f"/api/{path}", body, headers)
+            response = connection.getresponse()
+            if response.status >= 300:
+                raise ServerError(f"{method} {path} gave {response.status}: {response.read()!r}")
+            return response.read()
+
+    def fresh_url(self) -> str:
+        name = next(self._names)
+        self.api("PUT", f"vhosts/{name}")  # its creator gets every permission
+        return self.url(name)
+
+    def discard(self, url: str) -> None:
+        self.api("DELETE", f"vhosts/{url.rpartition('/')[2]}")
+
+    @classmethod
+    def _locate(cls) -> str | None:
+        if chosen := os.environ.get("RABBITMQ_SERVER"):
+            if not (found := shutil.which(chosen)):
+                raise ValueError(f"RABBITMQ_SERVER is {chosen!r}, which is not a program.")
+            return os.path.abspath(found)
+        # Debian's command on the PATH switches to the rabbitmq user, who cannot write to our directory.
+        return shutil.which("/usr/lib/rabbitmq/bin/rabbitmq-server") or shutil.which("rabbitmq-server")
+
+    def _environment(self) -> dict[str, str]:
+        home = self.directory
+        return os.environ | {
+            "PATH": f"{self.executable.parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(home),
+            "ERL_EPMD_ADDRESS": HOST,
+            "ERL_EPMD_PORT": str(self._reserve_port()),
+            "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_NODENAME": "rabbit@localhost",
+            "RABBITMQ_DIST_PORT": str(self._reserve_port()),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 2:2 +stbt u +sbwt none +sbwtdcpu none +sbwtdio none",
+            "RABBITMQ_CONF_ENV_FILE": str(home / "rabbitmq-env.conf"),
+            "RABBITMQ_CONFIG_FILE": str(home / "rabbitmq.conf"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(home / "advanced.config"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(home / "enabled_plugins"),
+            "RABBITMQ_MNESIA_BASE": str(home / "data"),
+            "RABBITMQ_LOG_BASE": str(home / "log"),
+            "RABBITMQ_LOGS": "-",
+        }
+
+    def _launch(self) -> ProcessGroup:
+        listeners = (
+            f"listeners.tcp.1 = {HOST}:{self.port}",
+            f"management.tcp.ip = {HOST}",
+            f"management.tcp.port = {self._http_port}",
+        )
+        (self.directory / "rabbitmq.conf").write_text("\n".join((*listeners, *self.config, "")))
+        (self.directory / "enabled_plugins").write_text("[rabbitmq_management].\n")
+        # Erlang would start its port mapper as a daemon, which nothing ever stops.
+        self._epmd = self._epmd or self._spawn("epmd", env=self._env)
+        return self._spawn(self.executable, env=self._env)
+
+    def _answers(self) -> bool:
+        # A broker replies to the protocol header with a method frame, whose type is 1.
+        with suppress(OSError, ServerError):
+            return self._exchange(b"AMQP\0\0\x09\x01").startswith(b"\1") and bool(self.api("GET", "whoami"))
+        return False
+
+
+SERVERS: dict[str, type[Server]] = {
+    "redis": RedisServer,
+    "postgres": PostgresServer,
+    "rabbitmq": RabbitMQServer,
+}
