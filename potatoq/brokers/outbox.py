@@ -34,3 +34,12 @@ class Outbox:
             yield
         finally:
             open_outbox.reset(previous)
+
+    def mark(self) -> list[int]:
+        return [len(self.messages), len(self.results), len(self.before_finish), len(self.after_finish)]
+
+    def rewind(self, mark: list[int]) -> None:
+        """Forget what was added since `mark`, so that a step which failed halfway can be repeated."""
+        del self.messages[mark[0] :], self.results[mark[1] :]
+        del self.before_finish[mark[2] :], self.after_finish[mark[3] :]
+        self.staged.clear()

@@ -12,7 +12,6 @@ from potatoq.protocol.message import Message, UnreadableMessage
 if TYPE_CHECKING:
     from potatoq.protocol.serialization import Codec
 
-WORKFLOW_FIELDS = ("callbacks", "errbacks", "chain", "chord")
 _NO_LIMITS = [None, None]
 
 
@@ -53,7 +52,7 @@ def read_call(message: Message, codec: Codec) -> Call:
 
 def header_fields(message: Message) -> dict[str, Any]:
     """Return what can be known of a task whose body is unreadable."""
-    fields = {**message.headers, "args": (), "kwargs": {}, **dict.fromkeys(WORKFLOW_FIELDS)}
+    fields = {**message.headers, "args": (), "kwargs": {}, "retries": 0, "timelimit": None}
     _add_properties(fields, message.properties)
     return fields
 
