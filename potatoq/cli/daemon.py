@@ -1,0 +1,139 @@
+"""What `worker` and `beat` share as services: their user, umask, PID file and detaching."""
+
+from __future__ import annotations
+
+import grp
+import os
+import pwd
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, fields
+from functools import wraps
+from typing import Any
+
+import click
+
+from potatoq.cli.params import PATH_PATTERN, Parsed
+from potatoq.cli.pidfile import holding_pidfile
+from potatoq.utils.nodenames import default_nodename, node_format
+
+
+@dataclass(frozen=True)
+class Daemon:
+    logfile: str | None = None  # with its %-codes, which `app.log.setup` expands
+    pidfile: str | None = None
+    uid: int | None = None
+    gid: int | None = None
+    umask: int | None = None
+    detach: bool = False
+
+
+def _umask(text: str) -> int:
+    mask = int(text, 8 if text.startswith("0") else 10)  # as Celery reads it
+    if not 0 <= mask <= 0o777:
+        raise ValueError(text)
+    return mask
+
+
+_USER = Parsed("user", lambda text: int(text) if text.isdigit() else pwd.getpwnam(text).pw_uid, "a user here")
+_GROUP = Parsed(
+    "group", lambda text: int(text) if text.isdigit() else grp.getgrnam(text).gr_gid, "a group here"
+)
+_OPTIONS = (
+    click.option("-f", "--logfile", type=PATH_PATTERN, help="Log to this file, not to standard error."),
+    click.option("--pidfile", type=PATH_PATTERN, help="Keep the process id in this file."),
+    click.option("--uid", type=_USER, help="Run as this user, once the app is imported."),
+    click.option("--gid", type=_GROUP, help="Run as this group. The default is that of --uid."),
+    click.option(
+        "--umask", type=Parsed("mask", _umask, "a umask, such as 022"), help="Create files with this umask."
+    ),
+    click.option("-D", "--detach", is_flag=True, help="Run in the background."),
+)
+
+
+def daemon_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags of a service. The command gets them as one argument, `daemon`."""
+
+    @wraps(command)
+    def gather(*args: Any, **flags: Any) -> Any:
+        daemon = Daemon(**{field.name: flags.pop(field.name) for field in fields(Daemon)})
+        return command(*args, daemon=daemon, **flags)
+
+    for option in reversed(_OPTIONS):
+        gather = option(gather)
+    return gather
+
+
+@contextmanager
+def daemonized(daemon: Daemon, hostname: str | None, load: Callable[[], object]) -> Iterator[None]:
+    """Run the body as the flags say. `load` imports the app.
+
+    With --detach the fork comes before `load`, since threads that an app starts would not survive
+    it, and the command returns when the body begins, so that a start-up error reaches the terminal.
+    """
+    name = default_nodename(hostname)
+    ready = _fork_into_background() if daemon.detach else None
+    if daemon.umask is not None:
+        os.umask(daemon.umask)
+    load()
+    _switch_user(daemon.uid, daemon.gid)
+    with holding_pidfile(node_format(daemon.pidfile, name)) if daemon.pidfile else nullcontext():
+        if ready is not None:
+            _leave_terminal(node_format(daemon.logfile, name) if daemon.logfile else os.devnull)
+            os.write(ready, b"1")
+            os.close(ready)
+        yield
+
+
+def _fork_into_background() -> int:
+    """Return, in the child only, the pipe on which it tells the parent that it has started."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    listen, ready = os.pipe()
+    if child := os.fork():
+        os.close(ready)
+        started = os.read(listen, 1)
+        os._exit(0 if started else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os.close(listen)
+    os.setsid()
+    return ready
+
+
+def _leave_terminal(logfile: str) -> None:
+    """Send what bypasses logging, such as the banner or a crash, to the log file too."""
+    try:
+        with open(os.devnull, "rb") as nothing, open(logfile, "ab") as log:
+            sys.stdout.flush()
+            os.dup2(nothing.fileno(), 0)
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+    except OSError as error:
+        problem = f"cannot write {logfile}: {error.strerror}. Choose a directory that this user can write to."
+        raise click.BadParameter(problem, param_hint="--logfile") from None
+
+
+def _switch_user(uid: int | None, gid: int | None) -> None:
+    account = None if uid is None else _account(uid)
+    if gid is None and uid is not None:
+        if account is None:
+            raise click.UsageError(f"No account has the id {uid}, so its group is unknown. Add --gid.")
+        gid = account.pw_gid
+    if gid is None or (uid in (None, os.geteuid()) and gid == os.getegid()):
+        return
+    try:
+        os.setgroups(os.getgrouplist(account.pw_name, gid) if account else [gid])
+        os.setgid(gid)
+        if uid is not None:
+            os.setuid(uid)
+    except PermissionError:
+        raise click.UsageError(
+            "Only root can use --uid and --gid. Start as root, or leave them out."
+        ) from None
+
+
+def _account(uid: int) -> pwd.struct_passwd | None:
+    try:
+        return pwd.getpwuid(uid)
+    except KeyError:  # containers often run as an id that has no account
+        return None

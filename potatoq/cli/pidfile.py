@@ -1,0 +1,47 @@
+"""A file that names the running process, and keeps a second one from starting."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import click
+
+
+@contextmanager
+def holding_pidfile(path: str) -> Iterator[None]:
+    """Write our process id for the length of the body. A file left by a dead process is taken over."""
+    path, pid = os.path.abspath(path), os.getpid()
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+    except OSError as error:
+        problem = f"cannot write {path}: {error.strerror}. Choose a directory that this user can write to."
+        raise click.BadParameter(problem, param_hint="--pidfile") from None
+    with open(descriptor, "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # of two that start together, the second sees the first
+        owner = file.read(32).strip()
+        if owner.isdigit() and _is_another_live_process(int(owner)):
+            raise click.ClickException(
+                f"Process {int(owner)} is running and holds {path}. Stop it, or choose another --pidfile."
+            )
+        file.seek(0)
+        file.truncate()
+        file.write(b"%d\n" % pid)
+    try:
+        yield
+    finally:
+        if os.getpid() == pid:  # not in a fork that unwinds through here
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+def _is_another_live_process(pid: int) -> bool:
+    if pid in (0, os.getpid()):  # a restarted container, or a restart in place, repeats the id
+        return False
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return True
+    except (ProcessLookupError, OverflowError):
+        return False
+    return True

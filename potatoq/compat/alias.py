@@ -1,0 +1,111 @@
+"""Makes `celery.*` and `billiard.*` resolve to Potatoq's modules.
+
+To provide another of their modules, add a row to `SAME_MODULE` if one of ours has the same names,
+or else a file at the matching path under `compat/celery/` or `compat/billiard/`. Nothing is
+imported until someone asks for it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import CodeType, ModuleType
+
+from potatoq.compat import missing
+
+PACKAGES = ("celery", "billiard")
+
+SAME_MODULE = {
+    "billiard.exceptions": "potatoq.exceptions",
+    "celery.app.log": "potatoq.app.log",
+    "celery.exceptions": "potatoq.exceptions",
+    "celery.signals": "potatoq.signals",
+    "celery.states": "potatoq.states",
+    "celery.utils.log": "potatoq.utils.log",
+    "celery.utils.nodenames": "potatoq.utils.nodenames",
+}
+
+
+def install() -> None:
+    """Put the alias ahead of any installed Celery, for the rest of this process."""
+    if is_installed():
+        return
+    loaded = [name for name in list(sys.modules) if name.partition(".")[0] in PACKAGES]
+    if loaded:
+        from potatoq.compat import real_celery
+
+        real_celery.displace(loaded)
+    sys.meta_path.insert(0, _FINDER)
+
+
+def is_installed() -> bool:
+    return _FINDER in sys.meta_path
+
+
+def target_of(name: str) -> str | None:
+    """Return the name of our module that stands for one of Celery's, without importing it."""
+    if name in SAME_MODULE:
+        return SAME_MODULE[name]
+    path = os.path.join(os.path.dirname(__file__), *name.split("."))
+    provided = os.path.isfile(f"{path}.py") or os.path.isfile(os.path.join(path, "__init__.py"))
+    return f"{__package__}.{name}" if provided else None
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] not in PACKAGES:
+            return None
+        ours = target_of(name)
+        found = find_spec(ours) if ours else None
+        if found is None:
+            missing.refuse_module(name, sys._getframe(1))
+            return None
+        is_package = found.submodule_search_locations is not None
+        return ModuleSpec(name, _Loader(name, found), origin=found.origin, is_package=is_package)  # type: ignore[arg-type]
+
+
+class _Loader:
+    """Hands out our module itself, so that `except`, `isinstance` and patches agree under both names."""
+
+    def __init__(self, alias: str, ours: ModuleSpec) -> None:
+        self._alias, self._ours = alias, ours
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return import_module(self._ours.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__spec__ = self._ours  # the import system has just put the alias's there
+        _extend_lookup(module, self._alias)
+
+    def get_code(self, name: str) -> CodeType:
+        """Serve `python -m celery`."""
+        code: CodeType = self._ours.loader.get_code(self._ours.name)  # type: ignore[union-attr]
+        return code
+
+
+def _extend_lookup(module: ModuleType, alias: str) -> None:
+    """Let a package reach its submodules as attributes, and explain a name that is not there."""
+    own_lookup = vars(module).get("__getattr__")
+    if getattr(own_lookup, "__module__", None) == __name__:
+        return  # the module has a second alias
+
+    def lookup(name: str) -> object:
+        if not name.startswith("__") and target_of(f"{alias}.{name}"):
+            return import_module(f"{alias}.{name}")
+        if own_lookup:
+            try:
+                return own_lookup(name)
+            except AttributeError:
+                pass
+        raise missing.name_error(module, alias, name, sys._getframe(1))
+
+    vars(module)["__getattr__"] = lookup
+
+
+_FINDER = _Finder()

@@ -1,0 +1,32 @@
+"""What to say when an app asks for a part of Celery that Potatoq lacks.
+
+An import statement should fail with an explanation, while a probe (`hasattr`, `find_spec`) must get
+its plain "no". Python makes the same call for both and discards the text of a plain "no", so the
+caller's frame is the only thing that tells them apart.
+"""
+
+import sys
+from types import FrameType, ModuleType
+
+_ADVICE = "See docs/migration/imports.md for what Potatoq provides and what to use instead."
+
+
+def refuse_module(name: str, finder_caller: FrameType) -> None:
+    """Raise if the search for this module serves an import, and return if it serves a probe."""
+    searcher = finder_caller.f_back
+    if searcher and searcher.f_code.co_name == "_find_and_load_unlocked":
+        raise ModuleNotFoundError(
+            f"No module named {name!r}: Potatoq stands in for Celery here, and lacks it. {_ADVICE}", name=name
+        )
+
+
+def name_error(module: ModuleType, alias: str, name: str, caller: FrameType) -> Exception:
+    """Return the error for a name that `module`, which stands for `alias`, does not have."""
+    from opcode import opname
+
+    problem = f"Potatoq stands in for Celery here, and its {alias} has no {name!r}. {_ADVICE}"
+    importing = opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+    # In a circular import, Python answers an AttributeError by looking for a half-loaded submodule.
+    if importing and f"{module.__name__}.{name}" not in sys.modules:
+        return ImportError(f"cannot import name {name!r}: {problem}", name=alias)
+    return AttributeError(problem, name=name, obj=module)
