@@ -16,6 +16,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -162,12 +163,12 @@ class RedisServer(Server):
     package = "redis-server"
     DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
     # Databases 0 to 15 are left to callers that name one.
-    _FRESH_DATABASES = range(16, 128)
+    _FRESH_DATABASES = range(16, 1024)
 
     def __init__(self, *options: str) -> None:
         super().__init__()
         self.options = options
-        self._fresh = itertools.cycle(self._FRESH_DATABASES)
+        self._free = deque(self._FRESH_DATABASES)
 
     def url(self, db: int = 0) -> str:
         return f"redis://{HOST}:{self.port}/{db}"
@@ -178,15 +179,16 @@ class RedisServer(Server):
         return self._resources.enter_context(redis.Redis.from_url(self.url(db)))
 
     def fresh_url(self) -> str:
-        url = self.url(next(self._fresh))
-        self.discard(url)
-        return url
+        return self.url(self._flushed(self._free.popleft()))
 
     def discard(self, url: str) -> None:
-        # One transaction, so that a refusal of SELECT cannot flush another database.
-        reply = self._exchange(f"MULTI\r\nSELECT {url.rpartition('/')[2]}\r\nFLUSHDB\r\nEXEC\r\n".encode())
-        if not reply.endswith(b"*2\r\n+OK\r\n+OK\r\n"):
-            raise ServerError(f"Could not empty {url}: {reply!r}")
+        self._free.append(self._flushed(int(url.rpartition("/")[2])))
+
+    def _flushed(self, db: int) -> int:
+        reply = self._exchange(f"SELECT {db}\r\nFLUSHDB\r\n".encode())
+        if reply != b"+OK\r\n+OK\r\n":
+            raise ServerError(f"Could not empty database {db}: {reply!r}")
+        return db
 
     @classmethod
     def _locate(cls) -> str | None:

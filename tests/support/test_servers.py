@@ -1,6 +1,7 @@
 """The throwaway servers are isolated, restartable, and never outlive their owner."""
 
 import signal
+import sys
 
 import kombu
 import psutil
@@ -69,3 +70,10 @@ def test_rabbitmq_virtual_hosts_are_separate(rabbitmq_server, rabbitmq_url):
         channel = connection.default_channel
         with pytest.raises(connection.channel_errors, match="NOT_FOUND"):
             channel.queue_declare("things", passive=True)
+
+
+def test_without_apt_the_installer_prints_the_command_to_run(processes, tmp_path):
+    install = [sys.executable, "-m", "tests.support.install", "redis"]
+    done = processes.run(*install, env={"PATH": str(tmp_path)}, check=False)
+    assert done.returncode == 1
+    assert done.stderr.endswith("sudo apt-get install redis-server\n")
