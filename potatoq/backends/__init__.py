@@ -1,1 +1,64 @@
 """Where results and chord counters are kept."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from potatoq.exceptions import ImproperlyConfigured
+
+if TYPE_CHECKING:
+    from potatoq.backends.base import Backend
+
+# By URL scheme or name. A backend is imported only when it is used, and apps may add their own.
+BACKEND_ALIASES: dict[str, Any] = {
+    "redis": "potatoq.backends.redis:RedisBackend",
+    "rediss": "potatoq.backends.redis:RedisBackend",
+    "redis+socket": "potatoq.backends.redis:RedisBackend",
+    "cache": "potatoq.backends.memory:MemoryBackend",
+    "disabled": "potatoq.backends.disabled:DisabledBackend",
+}
+
+
+def open_backend(app: Any) -> Backend:
+    """Return the backend that an app's settings name, without connecting."""
+    setting = getattr(app, "backend_cls", None) or app.conf.result_backend
+    if setting:
+        name, url = _split(setting)
+        return _backend_class(name)(app=app, url=url)
+    if app.defaults.broker_is_backend and not app.conf.is_explicit("result_backend"):
+        url = app.broker.config.url
+        scheme = url.partition("://")[0]
+        if scheme in BACKEND_ALIASES:
+            return _backend_class(scheme)(app=app, url=url, beside_broker=True)
+    return _backend_class("disabled")(app=app)
+
+
+def _split(setting: Any) -> tuple[Any, str | None]:
+    """Return the backend's name and its URL. In `name+scheme://`, the URL starts after the plus."""
+    if not isinstance(setting, str) or "://" not in setting:
+        return setting, None
+    scheme = setting.partition("://")[0]
+    if scheme in BACKEND_ALIASES or "+" not in scheme:
+        return scheme, setting
+    name, _, url = setting.partition("+")
+    return name, url
+
+
+def _backend_class(name: Any) -> type[Backend]:
+    from potatoq.backends.base import Backend
+
+    found = BACKEND_ALIASES.get(name, name)
+    if isinstance(found, str) and ("." in found or ":" in found) and "@" not in found:
+        try:
+            found = resolve_name(found)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ImproperlyConfigured(f"Cannot import the result backend {found!r}: {error}") from error
+    if isinstance(found, type) and issubclass(found, Backend):
+        return found
+    shown = str(name).rpartition("@")[2]  # a URL without its scheme may start with a password
+    urls = ", ".join(f"{alias}://" for alias in BACKEND_ALIASES if alias not in ("cache", "disabled"))
+    raise ImproperlyConfigured(
+        f"Potatoq has no result backend {shown!r}. Set result_backend to a URL that starts with one of "
+        f"{urls}, to cache+memory://, or to a subclass of potatoq.backends.base.Backend."
+    )

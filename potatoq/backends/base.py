@@ -1,0 +1,365 @@
+"""What every result backend does. The names are Celery's, since other packages subclass them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+from kombu.utils.functional import retry_over_time
+
+from potatoq import current, states
+from potatoq.backends.chords import ChordHooks
+from potatoq.backends.waiting import Poll, Watch, wait_for_records
+from potatoq.brokers.outbox import Outbox, open_outbox
+from potatoq.exceptions import BackendError, TaskRevokedError, TimeoutError
+from potatoq.protocol import failures, results
+from potatoq.protocol.compression import encoder_of
+from potatoq.protocol.results import Record, ResultBase
+from potatoq.protocol.serialization import PICKLE, Codec, content_type_of
+from potatoq.utils.printable import mask_passwords
+
+T = TypeVar("T")
+
+get_current_task = current.task
+
+
+class Backend(ChordHooks):
+    """A subclass fills in the methods whose names start with an underscore and that raise here."""
+
+    READY_STATES = states.READY_STATES
+    UNREADY_STATES = states.UNREADY_STATES
+    EXCEPTION_STATES = states.EXCEPTION_STATES
+    TimeoutError = TimeoutError
+
+    enabled = True
+    persistent = True
+    supports_autoexpire = False
+    supports_native_join = True
+    # Equal to the broker's `store_id` when its finish step can write our records.
+    store_id: str | None = None
+    # Whether a published task is recorded as QUEUED, so that an id without a record is UNKNOWN.
+    tracks_queued = False
+    retry_policy: ClassVar[dict[str, Any]] = {
+        "max_retries": 20,
+        "interval_start": 0,
+        "interval_step": 1,
+        "interval_max": 1,
+    }
+
+    def __init__(
+        self,
+        app: Any,
+        serializer: str | None = None,
+        accept: Collection[str] | None = None,
+        expires: float | timedelta | None = None,
+        url: str | None = None,
+        **_: Any,
+    ) -> None:
+        conf = app.conf
+        self.app, self.url = app, url
+        self.serializer: str = serializer or conf.result_serializer
+        self.content_type, self.content_encoding = content_type_of(self.serializer)
+        self.compression: str | None = conf.get("result_compression") or None
+        if self.compression:
+            encoder_of(self.compression)
+        accept = accept or conf.get("result_accept_content")
+        self.codec: Codec = app.codec.accepting(accept) if accept else app.codec
+        self.expires = self.prepare_expires(expires)
+
+    def as_uri(self, include_password: bool = False) -> str:
+        url = self.url or ""
+        return url if include_password else mask_passwords(url)
+
+    def prepare_expires(self, value: Any, type: Callable[[Any], Any] = float) -> Any:
+        """Return a lifetime in seconds, by default `result_expires`. None means for ever."""
+        value = self.app.conf.result_expires if value is None else value
+        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value or 0)
+        return type(seconds) if seconds else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle_backend, (None, (), {})
+
+    # Writing
+
+    def store_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: str | None = None,
+        request: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Record a state. At the end of a run the write is held back, to join the finish step."""
+        result = self.encode_result(result, state)
+        outbox = open_outbox.get() or _outbox_staging(task_id)
+        if outbox is None:
+            write = partial(self._store_result, task_id, result, state, traceback, request=request, **options)
+            self._retrying(write, self._write_policy())
+        elif task_id not in outbox.staged or outbox.staged[task_id]["status"] != states.SUCCESS:
+            outbox.staged[task_id] = self._stage(outbox, task_id, result, state, traceback, request)
+        return result
+
+    def _stage(
+        self, outbox: Outbox, task_id: str, result: Any, state: str, traceback: str | None, request: Any
+    ) -> Record:
+        self.encode(result)  # what cannot be encoded must fail the run, while that is still possible
+        write = partial(self._store_result, task_id, result, state, traceback, request=request)
+        outbox.before_finish.append(write)
+        return results.new_record(task_id, state, result, traceback, request)
+
+    def mark_as_queued(self, task_ids: Sequence[str], delay: float = 0) -> None:
+        """Record that tasks were published, if `tracks_queued`."""
+
+    def mark_as_started(self, task_id: str, **meta: Any) -> None:
+        self.store_result(task_id, meta, states.STARTED)
+
+    def mark_as_done(
+        self,
+        task_id: str,
+        result: Any,
+        request: Any = None,
+        store_result: bool = True,
+        state: str = states.SUCCESS,
+    ) -> None:
+        if store_result:
+            self.store_result(task_id, result, state, request=request)
+
+    def mark_as_failure(
+        self,
+        task_id: str,
+        exc: BaseException,
+        traceback: str | None = None,
+        request: Any = None,
+        store_result: bool = True,
+        call_errbacks: bool = True,
+        state: str = states.FAILURE,
+    ) -> None:
+        if store_result:
+            self.store_result(task_id, exc, state, traceback, request)
+
+    def mark_as_retry(
+        self,
+        task_id: str,
+        exc: BaseException | None,
+        traceback: str | None = None,
+        request: Any = None,
+        store_result: bool = True,
+        state: str = states.RETRY,
+    ) -> None:
+        if store_result:
+            self.store_result(task_id, exc, state, traceback, request)
+
+    def mark_as_revoked(
+        self,
+        task_id: str,
+        reason: str = "",
+        request: Any = None,
+        store_result: bool = True,
+        state: str = states.REVOKED,
+    ) -> None:
+        if store_result:
+            self.store_result(task_id, TaskRevokedError(reason), state, None, request)
+
+    def forget(self, task_id: str) -> None:
+        if outbox := _outbox_staging(task_id):
+            del outbox.staged[task_id]
+            self._unstage(outbox, task_id)
+        self._retrying(partial(self._forget, task_id), self._write_policy())
+
+    def _unstage(self, outbox: Outbox, task_id: str) -> None:
+        outbox.before_finish.append(partial(self._forget, task_id))
+
+    # Reading
+
+    def get_task_meta(self, task_id: str, cache: bool = True) -> Record:
+        if outbox := _outbox_staging(task_id):
+            return self.meta_from_decoded(dict(outbox.staged[task_id]))
+        return self._retrying(partial(self._get_task_meta_for, task_id), self._read_policy())
+
+    def get_task_metas(self, task_ids: Sequence[str]) -> dict[str, Record]:
+        stored = self._retrying(partial(self.read_records, task_ids), self._read_policy())
+        return dict(zip(task_ids, stored, strict=True)) | self._staged_records(task_ids)
+
+    def _staged_records(self, task_ids: Collection[str]) -> dict[str, Record]:
+        if current.request() is None:
+            return {}
+        return {task_id: self.get_task_meta(task_id) for task_id in task_ids if _outbox_staging(task_id)}
+
+    def get_state(self, task_id: str) -> str:
+        return str(self.get_task_meta(task_id)["status"])
+
+    get_status = get_state
+
+    def get_result(self, task_id: str) -> Any:
+        return self.get_task_meta(task_id).get("result")
+
+    def get_traceback(self, task_id: str) -> str | None:
+        return self.get_task_meta(task_id).get("traceback")
+
+    def get_children(self, task_id: str) -> Any:
+        return self.get_task_meta(task_id).get("children")
+
+    def task_result_exists(self, task_id: str) -> bool:
+        return self.get_state(task_id) not in (states.PENDING, states.UNKNOWN, states.QUEUED)
+
+    def get_many(
+        self,
+        task_ids: Collection[str],
+        timeout: float | None = None,
+        interval: float = 0.5,
+        no_ack: bool = True,
+        on_message: Callable[[Record], object] | None = None,
+        on_interval: Callable[[], object] | None = None,
+    ) -> Iterator[tuple[str, Record]]:
+        """Yield each task's id and record as it becomes ready, or raise `TimeoutError`."""
+        staged = self._staged_records(task_ids)
+        ready = {task_id: meta for task_id, meta in staged.items() if meta["status"] in self.READY_STATES}
+        yield from ready.items()
+        pending = [task_id for task_id in task_ids if task_id not in ready]
+        yield from wait_for_records(self, pending, timeout, interval, on_message, on_interval)
+
+    def wait_for(self, task_id: str, timeout: float | None = None, **options: Any) -> Record:
+        return dict(self.get_many([task_id], timeout, **options))[task_id]
+
+    def read_records(self, task_ids: Sequence[str]) -> list[Record]:
+        """Return what the store holds for each id, in as few round trips as it allows."""
+        return [self._get_task_meta_for(task_id) for task_id in task_ids]
+
+    def watch(self, task_ids: Sequence[str]) -> AbstractContextManager[Watch]:
+        """Start to look out for changes to these records."""
+        return nullcontext(Poll(self))
+
+    # Groups
+
+    def save_group(self, group_id: str, result: T) -> T:
+        self._retrying(partial(self._save_group, group_id, result), self._write_policy())
+        return result
+
+    def get_group_meta(self, group_id: str, cache: bool = True) -> Record | None:
+        return self._retrying(partial(self._restore_group, group_id), self._read_policy())
+
+    def restore_group(self, group_id: str, cache: bool = True) -> Any:
+        meta = self.get_group_meta(group_id)
+        return self.app.GroupResult.from_tuple(meta["result"], self.app) if meta else None
+
+    def delete_group(self, group_id: str) -> None:
+        self._retrying(partial(self._delete_group, group_id), self._write_policy())
+
+    # Formats
+
+    def encode(self, value: Any) -> bytes:
+        body, _, _, compression = self.codec.dumps(value, self.serializer, self.compression)
+        return results.frame_compressed(body, compression) if compression else body
+
+    def _encode(self, value: Any) -> tuple[str, str, bytes | str]:
+        body, content_type, encoding, _ = self.codec.dumps(value, self.serializer)
+        return content_type, encoding, body if encoding == "binary" else body.decode(encoding)
+
+    def decode(self, payload: bytes | str | None) -> Any:
+        if payload is None:
+            return None
+        body, compression = results.unframe(payload.encode() if isinstance(payload, str) else bytes(payload))
+        return self.codec.loads(body, self.content_type, self.content_encoding, compression)
+
+    def decode_result(self, payload: bytes | str) -> Record:
+        return self.meta_from_decoded(self.decode(payload))
+
+    def meta_from_decoded(self, meta: Record) -> Record:
+        if meta["status"] in self.EXCEPTION_STATES:
+            meta["result"] = self.exception_to_python(meta["result"])
+        return meta
+
+    def encode_result(self, result: Any, state: str) -> Any:
+        if state in self.EXCEPTION_STATES and isinstance(result, BaseException):
+            return self.prepare_exception(result)
+        return self.prepare_value(result)
+
+    def prepare_value(self, result: Any) -> Any:
+        return result.as_tuple() if isinstance(result, ResultBase) and self.content_type != PICKLE else result
+
+    def prepare_exception(self, exc: BaseException) -> Any:
+        if self.content_type == PICKLE:
+            return failures.pickleable(exc)
+        return failures.describe(exc, self.encode)
+
+    def exception_to_python(self, exc: Any) -> BaseException | None:
+        return failures.rebuild(exc)
+
+    def current_task_children(self, request: Any = None) -> list[Any]:
+        return results.children_of(request or current.request())
+
+    # Retries
+
+    def _write_policy(self) -> dict[str, Any]:
+        options = self.app.conf.get("result_backend_transport_options") or {}
+        return self._read_policy() or {**self.retry_policy, **options.get("retry_policy", {})}
+
+    def _read_policy(self) -> dict[str, Any] | None:
+        setting = self.app.conf.get
+        if not setting("result_backend_always_retry"):
+            return None
+        step = (setting("result_backend_base_sleep_between_retries_ms") or 10) / 1000
+        return {
+            "max_retries": setting("result_backend_max_retries"),
+            "interval_start": step,
+            "interval_step": step,
+            "interval_max": (setting("result_backend_max_sleep_between_retries_ms") or 10_000) / 1000,
+        }
+
+    def _retrying(self, operation: Callable[[], T], policy: dict[str, Any] | None) -> T:
+        # Without an errback, Kombu would not wait between tries.
+        def pause(error: Exception, intervals: Iterator[float], retries: int) -> float:
+            time.sleep(next(intervals))
+            return 0
+
+        if policy is None:
+            return operation()
+        value: T = retry_over_time(operation, BackendError, errback=pause, **policy)
+        return value
+
+    # The store
+
+    def _store_result(
+        self, task_id: str, result: Any, state: str, traceback: str | None = None, request: Any = None
+    ) -> Any:
+        raise NotImplementedError
+
+    def _get_task_meta_for(self, task_id: str) -> Record:
+        raise NotImplementedError
+
+    def _forget(self, task_id: str) -> None:
+        raise NotImplementedError
+
+    def _save_group(self, group_id: str, result: Any) -> Any:
+        raise NotImplementedError
+
+    def _restore_group(self, group_id: str) -> Record | None:
+        raise NotImplementedError
+
+    def _delete_group(self, group_id: str) -> None:
+        raise NotImplementedError
+
+    def cleanup(self) -> None:
+        """Delete expired records, where the store does not do so itself."""
+
+    def close(self) -> None:
+        """Drop this process's connections. A later call opens new ones."""
+
+
+BaseBackend = BaseDictBackend = Backend
+
+
+def unpickle_backend(*_: Any) -> Any:
+    """A pickled handle reads from the backend of the app that loads it."""
+    return current.app().backend  # type: ignore[attr-defined,unused-ignore]
+
+
+def _outbox_staging(task_id: str) -> Outbox | None:
+    """Return the current run's outbox, if it holds back a record of this task."""
+    outbox: Outbox | None = getattr(current.request(), "_outbox", None)
+    return outbox if outbox is not None and task_id in outbox.staged else None

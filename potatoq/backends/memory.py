@@ -1,0 +1,69 @@
+"""`cache+memory://`: results in this process's memory, for unit tests."""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from potatoq import states
+from potatoq.backends.chords import LocalChordCounter
+from potatoq.backends.key_value import Attempt, KeyValueBackend
+from potatoq.brokers.values import StoredResult
+from potatoq.exceptions import ImproperlyConfigured
+
+
+@dataclass(slots=True)
+class _Entry:
+    stored: StoredResult
+    expires_at: float
+    claimed_at: float
+
+
+# As in Celery, all apps of a process share one store.
+_entries: dict[str, _Entry] = {}
+_lock = threading.Lock()
+
+
+class MemoryBackend(KeyValueBackend):
+    persistent = False
+    chords = LocalChordCounter()
+
+    def __init__(self, app: Any, url: str | None = None, **options: Any) -> None:
+        cache = str(url or app.conf.get("cache_backend")).partition("://")[0]
+        if cache != "memory":
+            raise ImproperlyConfigured(
+                f"Potatoq has no result backend 'cache+{cache}'. Use cache+memory:// or a redis:// URL."
+            )
+        super().__init__(app, url="memory://", **options)
+
+    def mget(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [entry.stored.payload if entry else None for entry in map(_live_entry, keys)]
+
+    def write(self, records: Sequence[StoredResult], attempt: Attempt | None = None) -> None:
+        with _lock:
+            for stored in records:
+                old = _live_entry(stored.key)
+                claimed_at = attempt.claimed_at if attempt else old.claimed_at if old else 0
+                if old is None or _replaces(stored, claimed_at, old):
+                    expires_at = time.monotonic() + (stored.expires_in or math.inf)
+                    _entries[stored.key] = _Entry(stored, expires_at, claimed_at)
+
+    def delete(self, key: str) -> None:
+        _entries.pop(key, None)
+
+    def cleanup(self) -> None:
+        with _lock:
+            for key in list(_entries):
+                if _live_entry(key) is None:
+                    _entries.pop(key, None)
+
+
+def _live_entry(key: str) -> _Entry | None:
+    entry = _entries.get(key)
+    return entry if entry and entry.expires_at > time.monotonic() else None
+
+
+def _replaces(new: StoredResult, claimed_at: float, old: _Entry) -> bool:
+    return new.state != states.QUEUED and old.stored.state != states.SUCCESS and claimed_at >= old.claimed_at
