@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 from potatoq.brokers.values import Outgoing, UniqueKey
 
+# The spaces that workers follow.
+PAUSED_QUEUES = "paused_queues"  # a record for each paused queue
+RATE_LIMITS = "rate_limits"  # by task name: a rate such as "10/s", or "" for no limit
+
 
 @dataclass(frozen=True, slots=True)
 class Swap:
