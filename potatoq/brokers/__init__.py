@@ -11,7 +11,8 @@ DRIVERS = {
     "redis": "potatoq.brokers.redis.broker:RedisBroker",
     "rediss": "potatoq.brokers.redis.broker:RedisBroker",
     "redis+socket": "potatoq.brokers.redis.broker:RedisBroker",
-    "memory": "potatoq.brokers.sql.broker:open_memory",
+    "memory": "potatoq.brokers.sql.broker:SqlBroker",
+    "sqlite": "potatoq.brokers.sql.broker:SqlBroker",
 }
 
 

@@ -1,0 +1,1 @@
+"""The broker on SQL: PostgreSQL, a SQLite file, and SQLite in memory."""

@@ -1,0 +1,86 @@
+"""The broker on a SQL database."""
+
+import time
+from collections.abc import Sequence
+
+from potatoq.brokers.contract import Broker, Consumer
+from potatoq.brokers.sql import gates, upkeep, writes
+from potatoq.brokers.sql.broadcast import SqlBroadcast
+from potatoq.brokers.sql.consumer import SqlConsumer
+from potatoq.brokers.sql.database import Options, open_database
+from potatoq.brokers.sql.dead_letters import SqlDeadLetters
+from potatoq.brokers.sql.inspection import SqlInspection
+from potatoq.brokers.sql.routing import bindings_of
+from potatoq.brokers.sql.state import SqlState
+from potatoq.brokers.values import BrokerConfig, Outgoing
+from potatoq.exceptions import BrokerUnavailable, PublishError
+
+RETRY_SECONDS = 0.1
+
+
+class SqlBroker(Broker):
+    dead_letters: SqlDeadLetters
+
+    def __init__(self, config: BrokerConfig) -> None:
+        super().__init__(config)
+        self.database = open_database(
+            config.url, Options.read(config.transport_options, config.connect_timeout)
+        )
+        self.store_id = self.database.store_id
+        self.state = SqlState(self.database)
+        self.broadcast = SqlBroadcast(self.database)
+        self.inspection = SqlInspection(self.database)
+        self.dead_letters = SqlDeadLetters(self.database, config.dead_letters)
+        self._declared: set[tuple[str, str, str]] = set()
+
+    def check(self) -> list[str]:
+        risks = self.database.risks()
+        if not self.database.options.fsync:
+            risks.append(
+                "The transport option fsync is off, so a power cut can lose the latest accepted tasks."
+            )
+        return risks
+
+    def publish(self, batch: Sequence[Outgoing], timeout: float, retry: bool = True) -> dict[str, str]:
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return self._publish(batch, max(deadline - time.monotonic(), RETRY_SECONDS))
+            except BrokerUnavailable as error:
+                if not retry or time.monotonic() + RETRY_SECONDS >= deadline:
+                    raise PublishError(f"The broker did not confirm the message. {error}") from error
+            time.sleep(RETRY_SECONDS)
+
+    def _publish(self, batch: Sequence[Outgoing], timeout: float) -> dict[str, str]:
+        undeclared = {
+            (queue.name, route.exchange, route.routing_key): queue
+            for route in (outgoing.route for outgoing in batch)
+            for queue in route.declare
+            if (queue.name, route.exchange, route.routing_key) not in self._declared
+        }
+        steps = writes.publication(batch, self.database)
+        if undeclared:
+            steps += [
+                binding.step()
+                for binding in sorted(bindings_of(undeclared.values()))
+                if not binding.transient
+            ]
+        answers = self.database.run(steps, timeout)
+        self._declared.update(undeclared)
+        return writes.refusals(steps, answers)
+
+    def consumer(self, name: str) -> Consumer:
+        return SqlConsumer(self.database, name, self.config.lease_seconds)
+
+    def upkeep(self, queues: Sequence[str], recover: bool) -> bool:
+        unfinished = [
+            upkeep.promote(self.database, queues),
+            recover and upkeep.recover_leases(self.database, queues),
+            gates.open_due_gates(self.database),
+            upkeep.prune(self.database),
+            self.dead_letters.prune(),
+        ]
+        return any(unfinished)
+
+    def close(self) -> None:
+        self.database.close()

@@ -1,0 +1,114 @@
+"""The supervisor's side of consuming."""
+
+from __future__ import annotations
+
+import select
+import time
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from potatoq.brokers.contract import Consumer, Lane
+from potatoq.brokers.sql import gates, writes
+from potatoq.brokers.sql.database import Database
+from potatoq.brokers.sql.lane import SqlLane, read_delivery, release, requeue
+from potatoq.brokers.sql.routing import bindings_of
+from potatoq.brokers.sql.statements import Step, step
+from potatoq.brokers.sql.upkeep import promote
+from potatoq.brokers.values import Delivery, Interruption
+
+if TYPE_CHECKING:
+    from kombu import Queue
+
+# How long a declined queue is left alone, and the least time between two looks at overdue work.
+DECLINE_SECONDS = 0.05
+SHORTEST_WAIT_SECONDS = 0.001
+
+
+class SqlConsumer(Consumer):
+    def __init__(self, database: Database, name: str, lease_seconds: float) -> None:
+        self._database, self._name, self._lease = database, name, float(lease_seconds)
+        self._queues: list[str] = []
+        self._transient_bindings: list[Step] = []
+        self._declined_until: dict[str, float] = {}
+        self._looks = 0
+        self._watch = database.watch()
+
+    def consume(self, queues: Sequence[Queue]) -> None:
+        names, bindings = list(dict.fromkeys(queue.name for queue in queues)), sorted(bindings_of(queues))
+        self._database.run(
+            [step("end_presence", name=self._name), self._presence(names), *(b.step() for b in bindings)]
+        )
+        self._queues = names
+        self._transient_bindings = [binding.step() for binding in bindings if binding.transient]
+
+    def _presence(self, queues: list[str]) -> Step:
+        return step("show_presence", name=self._name, queues=queues, lease=self._lease)
+
+    def lane(self) -> Lane:
+        lane = SqlLane(self._database, self._lease)
+        lane.queues = tuple(self._queues)
+        return lane
+
+    def wait(self, free_slots: int, doorbell: int, timeout: float) -> list[str]:
+        deadline = time.monotonic() + timeout
+        bell = select.poll()
+        bell.register(doorbell, select.POLLIN)
+        while True:
+            queues = self._queues if free_slots else []
+            self._watch.follow([gates.SUBJECT, *map(writes.queue_subject, queues)])
+            work, quiet_for = self._look(queues, free_slots) if queues else ([], timeout)
+            left = deadline - time.monotonic()
+            if work or left <= 0:
+                return work
+            self._watch.wait(min(left, max(quiet_for, SHORTEST_WAIT_SECONDS)), doorbell)
+            if bell.poll(0):
+                return []
+
+    def _look(self, queues: list[str], free_slots: int) -> tuple[list[str], float]:
+        """Return a queue for each slot to wake, and the seconds until there is a reason to look again."""
+        now = time.monotonic()
+        wanted = [queue for queue in queues if self._declined_until.get(queue, 0) <= now]
+        outlook, opening = self._database.run(
+            [step("outlook", queues=wanted, limit=free_slots), step("next_gate_opening")]
+        )
+        delays = [delay for *_, delay in outlook + opening if delay is not None]
+        if due := [queue for queue, _, delay in outlook if delay is not None and delay <= 0]:
+            promote(self._database, due)
+        if opening and opening[0][0] <= 0:
+            gates.open_due_gates(self._database)
+        if min(delays, default=1) <= 0:
+            outlook = self._database.query("outlook", queues=wanted, limit=free_slots)
+        if len(wanted) < len(queues):
+            delays.append(DECLINE_SECONDS)
+        # The queues take turns at being first, for when there are more of them than free slots.
+        self._looks += 1
+        first = self._looks % max(1, len(outlook))
+        outlook = outlook[first:] + outlook[:first]
+        deepest = max((ready for _, ready, _ in outlook), default=0)
+        work = [queue for depth in range(deepest) for queue, ready, _ in outlook if ready > depth]
+        return work[:free_slots], min([self._database.options.polling_interval, *delays])
+
+    def decline(self, queue: str) -> None:
+        self._declined_until[queue] = time.monotonic() + DECLINE_SECONDS
+
+    def renew(self, tokens: Collection[str]) -> set[str]:
+        renewal = step("renew", tokens=list(tokens), lease=self._lease)
+        *_, renewed = self._database.run([self._presence(self._queues), *self._transient_bindings, renewal])
+        return set(tokens) - {token for (token,) in renewed}
+
+    def release(self, tokens: Collection[str]) -> None:
+        release(self._database, tokens)
+
+    def interrupt(self, token: str, cause: Interruption) -> None:
+        priority = writes.INTERRUPTED_PRIORITY
+        requeue(self._database, [step("interrupt", token=token, cause=cause.value, priority=priority)])
+
+    def peek(self, tokens: Collection[str]) -> list[Delivery]:
+        held = {row[0]: row[1:] for row in self._database.query("peek", tokens=list(tokens))}
+        return [read_delivery(token, held[token]) for token in tokens if token in held]
+
+    def close(self) -> list[str]:
+        queues, self._queues, self._transient_bindings = self._queues, [], []
+        self._watch.close()
+        _, attended = self._database.run([step("end_presence", name=self._name), step("attended_queues")])
+        return [queue for queue in queues if (queue,) not in attended]

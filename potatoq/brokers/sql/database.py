@@ -1,0 +1,120 @@
+"""What the broker and the result backend need from a database. The dialects supply it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from potatoq.brokers.sql.statements import Row, Step
+from potatoq.exceptions import ImproperlyConfigured
+
+# The most rows that one chore touches, which bounds how long it holds a lock.
+BATCH = 1000
+
+_OPENERS = {
+    "memory": "potatoq.brokers.sql.sqlite:open_in_memory",
+    "sqlite": "potatoq.brokers.sql.sqlite:open_file",
+    "postgres": "potatoq.brokers.sql.postgres:PostgresDatabase",
+    "postgresql": "potatoq.brokers.sql.postgres:PostgresDatabase",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The transport options that a SQL database reads."""
+
+    fsync: bool = True
+    polling_interval: float = 1.0  # between looks while nothing announces a change
+    timeout: float = 4.0  # for a connection, a lock or an answer
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], timeout: float = 4.0) -> Options:
+        fsync, interval = given.get("fsync", True), given.get("polling_interval", 1.0)
+        if not isinstance(fsync, bool):
+            raise ImproperlyConfigured(f"The transport option fsync must be True or False, not {fsync!r}.")
+        if not isinstance(interval, int | float) or not interval > 0:
+            raise ImproperlyConfigured(
+                f"The transport option polling_interval must be seconds above 0, not {interval!r}."
+            )
+        return cls(fsync, interval, timeout)
+
+
+class Session(ABC):
+    """Something that runs queries."""
+
+    @abstractmethod
+    def run(self, steps: Sequence[Step]) -> list[list[Row]]:
+        """Run the steps in order, in one round trip, and return the rows of each."""
+
+    def query(self, name: str, /, **parameters: Any) -> list[Row]:
+        return self.run([(name, parameters)])[0]
+
+
+class Transaction(Session):
+    @abstractmethod
+    def define(self, statements: Sequence[str]) -> None:
+        """Run the statements of a migration."""
+
+
+class Watch(ABC):
+    """Tells one thread when to look again. A change after `follow` ends the next `wait`."""
+
+    @abstractmethod
+    def follow(self, subjects: Collection[str]) -> None: ...
+
+    @abstractmethod
+    def wait(self, timeout: float, doorbell: int | None = None) -> None:
+        """Return when a subject may have changed, the descriptor is readable, or time is up."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Database(Session):
+    """One database, safe to use from threads and after a fork. It sets up its schema as it connects."""
+
+    dialect: str
+    store_id: str
+    options: Options
+
+    @abstractmethod
+    def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
+        """Run the steps as one transaction."""
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[Transaction]:
+        """Open a transaction whose later steps depend on the rows of earlier ones."""
+
+    @abstractmethod
+    def join(self, connection: Any) -> Session:
+        """Return a session within the open transaction of a caller's DB-API connection."""
+
+    @abstractmethod
+    def watch(self) -> Watch: ...
+
+    @abstractmethod
+    def risks(self) -> list[str]:
+        """Return a sentence for each way in which this database could lose tasks."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def open_database(url: str, options: Options) -> Database:
+    """Return the database of a URL, without connecting."""
+    scheme = url.partition("://")[0]
+    if scheme not in _OPENERS:
+        raise ImproperlyConfigured("The URL of a SQL database must start with postgresql:// or sqlite://.")
+    try:
+        opener = resolve_name(_OPENERS[scheme])
+    except ImportError as error:
+        raise ImproperlyConfigured(
+            f"A {scheme}:// URL needs a driver that is not installed ({error}). For PostgreSQL, install "
+            'Potatoq with its "postgres" extra, or run: pip install "psycopg[binary]"'
+        ) from error
+    database: Database = opener(url, options)
+    return database

@@ -1,0 +1,78 @@
+"""The store of messages that ended badly."""
+
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import asdict
+
+from potatoq.brokers.inspection import DeadLetters, FailureGroup
+from potatoq.brokers.sql import writes
+from potatoq.brokers.sql.database import BATCH, Database
+from potatoq.brokers.sql.statements import Row, Step, index_key, step
+from potatoq.brokers.values import DeadLetter, DeadLetterLimits, Outgoing
+
+PAGE = 200
+_MAX_COUNTER = 2**63 - 1
+
+
+def burial(letter: DeadLetter, token: str) -> Step:
+    size = len(letter.raw) + len(letter.error) + len(letter.traceback)
+    retries = max(0, min(letter.retries, _MAX_COUNTER))  # the producer chose it
+    extras = {"task_key": index_key(letter.task_id), "size": size, "retries": retries, "guard": token}
+    return "add_letter", asdict(letter) | extras
+
+
+def _read(row: Row) -> DeadLetter:
+    letter_id, queue, raw, reason, failed_at, ran_to_end, *details = row
+    return DeadLetter(letter_id, queue, raw, reason, failed_at, bool(ran_to_end), *details)
+
+
+class SqlDeadLetters(DeadLetters):
+    def __init__(self, database: Database, limits: DeadLetterLimits) -> None:
+        self._database, self._limits = database, limits
+        self._newest_when_trimmed: list[Row] = []
+
+    def scan(self, before: float | None = None) -> Iterator[DeadLetter]:
+        failed_at, letter_id = sys.float_info.max if before is None else float(before), ""
+        while rows := self._database.query(
+            "letter_page", failed_at=failed_at, id=letter_id, limit=PAGE, no_bytes=b""
+        ):
+            yield from map(_read, rows)
+            letter_id, failed_at = rows[-1][0], rows[-1][4]
+
+    def find(self, identifier: str) -> list[DeadLetter]:
+        rows = self._database.query("find_letters", key=index_key(identifier)) if identifier else []
+        return [_read(row) for row in rows]
+
+    def counts(self) -> dict[FailureGroup, int]:
+        return {FailureGroup(*group): count for *group, count in self._database.query("count_letters")}
+
+    def replay(self, letter_id: str, outgoing: Outgoing) -> bool:
+        with self._database.transaction() as transaction:
+            found = transaction.query("delete_letters", ids=[letter_id])
+            if found:
+                transaction.run(writes.publication([outgoing], transaction))
+        return bool(found)
+
+    def delete(self, letter_ids: Collection[str]) -> int:
+        return len(self._database.query("delete_letters", ids=list(letter_ids)))
+
+    def prune(self) -> bool:
+        """Evict one batch, and return True if more may be due."""
+        aging = step("prune_old_letters", max_age=float(self._limits.max_age), limit=BATCH)
+        aged, newest = self._database.run([aging, step("newest_letter")])
+        # Adding up the store reads all of it, so that waits until it has grown.
+        if newest != self._newest_when_trimmed:
+            if self._trim() == BATCH:
+                return True
+            self._newest_when_trimmed = newest
+        return len(aged) == BATCH
+
+    def _trim(self) -> int:
+        count, size = self._database.query("letter_totals")[0]
+        evicted: list[str] = []
+        for letter_id, letter_size in self._database.query("evictable_letters", limit=BATCH):
+            if count - len(evicted) <= self._limits.max_count and size <= self._limits.max_bytes:
+                break
+            evicted.append(letter_id)
+            size -= letter_size
+        return self.delete(evicted) if evicted else 0

@@ -1,0 +1,41 @@
+-- Nearly every row is dead within seconds, so vacuum by their number and not by their share.
+-- Truncating would lock out the workers.
+ALTER TABLE potatoq_messages SET (
+    autovacuum_vacuum_scale_factor = 0,
+    autovacuum_vacuum_threshold = 2000,
+    autovacuum_vacuum_cost_delay = 0,
+    vacuum_index_cleanup = on,
+    vacuum_truncate = false
+);
+
+ALTER TABLE potatoq_results SET (autovacuum_vacuum_scale_factor = 0.02);
+
+-- The "claim" query. A function keeps its plans without a prepared statement, which a transaction
+-- pooler may not support, and it can rule out the plans that suit only an empty table.
+CREATE FUNCTION potatoq_claim(queues text[], new_token text, previous_token text, lease float8)
+RETURNS TABLE (text, bytea, float8, integer, text, boolean, text, text)
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    moment float8 := date_part('epoch', statement_timestamp());
+    candidate text;
+    chosen bigint;
+BEGIN
+    IF previous_token <> '' THEN
+        PERFORM FROM potatoq_messages WHERE token = previous_token AND interrupted_runs = 0;
+        IF NOT FOUND THEN RETURN; END IF;
+    END IF;
+    SELECT id INTO chosen FROM potatoq_messages WHERE token = new_token;
+    FOREACH candidate IN ARRAY queues LOOP
+        EXIT WHEN chosen IS NOT NULL;
+        SELECT id INTO chosen FROM potatoq_messages WHERE state = 'ready' AND queue = candidate
+        ORDER BY priority DESC, place, id LIMIT 1 FOR UPDATE SKIP LOCKED;
+    END LOOP;
+    RETURN QUERY
+    UPDATE potatoq_messages SET state = 'leased', token = new_token, due = moment + lease
+    WHERE id = chosen AND (previous_token = '' OR interrupted_runs = 0) AND coalesce(token, new_token) = new_token
+    RETURNING queue, raw, moment, interrupted_runs, interruption, expedited, gate, CASE
+        WHEN (SELECT max(expires_at) > moment FROM potatoq_revoked) IS NOT TRUE THEN '*'
+        WHEN NOT EXISTS (SELECT FROM potatoq_revoked WHERE key = task_id AND expires_at > moment) THEN task_id
+    END;
+END $$;

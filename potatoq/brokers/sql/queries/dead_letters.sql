@@ -1,0 +1,40 @@
+-- name: add_letter
+INSERT INTO potatoq_dead_letters (
+    id, queue, raw, reason, failed_at, ran_to_end, task_id, task, error_type, error, traceback,
+    deliveries, retries, worker, task_key, size
+)
+SELECT :id, :queue, :raw, :reason, :failed_at, :ran_to_end, :task_id, :task, :error_type, :error, :traceback,
+    :deliveries, :retries, :worker, :task_key, :size
+WHERE EXISTS (SELECT 1 FROM potatoq_messages WHERE token = :guard)
+ON CONFLICT DO NOTHING
+
+-- name: letter_page
+SELECT id, queue, :no_bytes, reason, failed_at, ran_to_end, task_id, task, error_type, error, traceback,
+    deliveries, retries, worker
+FROM potatoq_dead_letters WHERE (failed_at, id) < (:failed_at, :id) ORDER BY failed_at DESC, id DESC LIMIT :limit
+
+-- name: find_letters
+SELECT id, queue, raw, reason, failed_at, ran_to_end, task_id, task, error_type, error, traceback,
+    deliveries, retries, worker
+FROM potatoq_dead_letters WHERE id = :key OR task_key = :key ORDER BY failed_at DESC, id DESC
+
+-- name: count_letters
+SELECT queue, task, reason, error_type, count(*) FROM potatoq_dead_letters GROUP BY queue, task, reason, error_type
+
+-- name: delete_letters
+DELETE FROM potatoq_dead_letters WHERE id IN (SELECT value FROM each(:ids)) RETURNING 1
+
+-- name: prune_old_letters
+DELETE FROM potatoq_dead_letters WHERE id IN (
+    SELECT id FROM potatoq_dead_letters WHERE failed_at < :now - :max_age
+    ORDER BY failed_at LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1
+
+-- name: letter_totals
+SELECT count(*), CAST(coalesce(sum(size), 0) AS BIGINT) FROM potatoq_dead_letters
+
+-- name: newest_letter
+SELECT id FROM potatoq_dead_letters ORDER BY failed_at DESC, id DESC LIMIT 1
+
+-- name: evictable_letters
+SELECT id, size FROM potatoq_dead_letters WHERE ran_to_end ORDER BY failed_at, id LIMIT :limit

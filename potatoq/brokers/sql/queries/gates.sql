@@ -1,0 +1,72 @@
+-- name: define_gate
+INSERT INTO potatoq_gates (key, spacing, capacity, passed_at) VALUES (:gate, :spacing, :capacity, 0)
+ON CONFLICT (key) DO UPDATE SET spacing = excluded.spacing, capacity = excluded.capacity
+
+-- name: lock_gate
+SELECT 1 FROM potatoq_gates WHERE key = :gate FOR UPDATE
+
+-- name: drop_ended_permits
+DELETE FROM potatoq_permits
+WHERE gate = :gate AND NOT EXISTS (SELECT 1 FROM potatoq_messages WHERE token = potatoq_permits.token)
+
+-- name: gate_status
+SELECT key, spacing, capacity, passed_at, opens_at, :now,
+    (SELECT count(*) FROM potatoq_permits WHERE gate = :gate),
+    EXISTS (SELECT 1 FROM potatoq_permits WHERE gate = :gate AND token = :token)
+FROM potatoq_gates WHERE key = :gate
+
+-- name: grant_permit
+INSERT INTO potatoq_permits (gate, token) VALUES (:gate, :token)
+
+-- name: record_passage
+UPDATE potatoq_gates SET passed_at = :passed_at WHERE key = :gate
+
+-- name: schedule_gate
+UPDATE potatoq_gates SET opens_at = :opens_at WHERE key = :gate
+
+-- name: use_offer
+UPDATE potatoq_messages SET gate = NULL WHERE token = :token AND gate IS NOT NULL
+
+-- name: throttle
+UPDATE potatoq_messages SET state = 'throttled', token = NULL, gate = :gate WHERE token = :token
+
+-- name: add_gate_queue
+INSERT INTO potatoq_gate_queues (gate, queue) VALUES (:gate, :queue) ON CONFLICT DO NOTHING
+
+-- name: drop_gate_queue
+DELETE FROM potatoq_gate_queues WHERE gate = :gate AND queue = :queue
+
+-- name: gate_queues
+SELECT queue FROM potatoq_gate_queues WHERE gate = :gate
+
+-- name: gate_heads
+SELECT -priority, place, id, queue, state, due FROM potatoq_messages WHERE gate = :gate AND queue = :queue
+ORDER BY priority DESC, place, id LIMIT :limit
+
+-- name: offer
+UPDATE potatoq_messages SET state = 'ready', due = :now + :seconds WHERE id = :id AND state = 'throttled'
+
+-- name: unthrottle
+UPDATE potatoq_messages SET state = 'ready', gate = NULL WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE gate = :gate AND queue = :queue AND state = 'throttled'
+    ORDER BY priority DESC, place, id LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1
+
+-- name: next_gate_opening
+SELECT opens_at - :now FROM potatoq_gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1
+
+-- name: gates_to_open
+SELECT key FROM (SELECT key FROM potatoq_gates WHERE opens_at <= :now ORDER BY opens_at LIMIT :limit) AS due
+UNION
+SELECT gate FROM potatoq_permits JOIN potatoq_gates ON key = gate
+WHERE opens_at IS NOT NULL AND capacity > 0
+AND NOT EXISTS (SELECT 1 FROM potatoq_messages WHERE token = potatoq_permits.token)
+
+-- name: prune_permits
+-- Those of a gate where messages wait are left for "gates_to_open" to find.
+DELETE FROM potatoq_permits WHERE (gate, token) IN (
+    SELECT gate, token FROM potatoq_permits AS permit
+    WHERE NOT EXISTS (SELECT 1 FROM potatoq_messages WHERE token = permit.token)
+    AND NOT EXISTS (SELECT 1 FROM potatoq_gates WHERE key = permit.gate AND opens_at IS NOT NULL)
+    LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1

@@ -1,0 +1,71 @@
+-- name: queues
+-- Each recursion steps from one name to the next in an index, so a backlog costs nothing.
+WITH RECURSIVE ready (queue) AS (
+    SELECT min(queue) FROM potatoq_messages WHERE state = 'ready'
+    UNION ALL
+    SELECT (SELECT min(queue) FROM potatoq_messages WHERE state = 'ready' AND queue > ready.queue)
+    FROM ready WHERE queue IS NOT NULL
+), delayed (queue) AS (
+    SELECT min(queue) FROM potatoq_messages WHERE state = 'delayed'
+    UNION ALL
+    SELECT (SELECT min(queue) FROM potatoq_messages WHERE state = 'delayed' AND queue > delayed.queue)
+    FROM delayed WHERE queue IS NOT NULL
+)
+SELECT queue FROM ready WHERE queue IS NOT NULL
+UNION SELECT queue FROM delayed WHERE queue IS NOT NULL
+UNION SELECT queue FROM (SELECT queue FROM potatoq_messages WHERE token IS NOT NULL) AS leased
+UNION SELECT queue FROM potatoq_gate_queues
+UNION SELECT queue FROM potatoq_bindings WHERE NOT transient
+UNION SELECT queue FROM potatoq_consumers
+
+-- name: depth
+SELECT
+    (SELECT count(*) FROM potatoq_messages WHERE state = 'ready' AND queue = :queue),
+    (SELECT count(*) FROM potatoq_messages WHERE token IS NOT NULL AND queue = :queue),
+    (SELECT count(*) FROM potatoq_messages WHERE state = 'delayed' AND queue = :queue),
+    (
+        SELECT count(*) FROM potatoq_messages WHERE state = 'throttled' AND queue = :queue
+        AND gate IN (SELECT gate FROM potatoq_gate_queues WHERE queue = :queue)
+    )
+
+-- name: purge_ready
+DELETE FROM potatoq_messages WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = :queue LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1
+
+-- name: purge_delayed
+DELETE FROM potatoq_messages WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE state = 'delayed' AND queue = :queue LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1
+
+-- name: purge_throttled
+DELETE FROM potatoq_messages WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE state = 'throttled' AND queue = :queue
+    AND gate IN (SELECT gate FROM potatoq_gate_queues WHERE queue = :queue) LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1
+
+-- name: delayed
+SELECT queue, due, raw FROM potatoq_messages WHERE state = 'delayed' AND queue = :queue ORDER BY due LIMIT :limit
+
+-- name: expedite
+UPDATE potatoq_messages SET state = 'ready', expedited = TRUE, priority = :priority
+WHERE state = 'delayed' AND task_id IN (SELECT value FROM each(:task_ids))
+RETURNING queue, due, raw
+
+-- name: hand_back_expired
+UPDATE potatoq_messages SET state = 'ready', token = NULL WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE token IS NOT NULL AND queue = :queue AND due <= :now
+    LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1
+
+-- name: hand_back_throttled
+UPDATE potatoq_messages SET state = 'ready', gate = NULL WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE state = 'throttled' AND queue = :queue
+    AND gate IN (SELECT gate FROM potatoq_gate_queues WHERE queue = :queue) LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1
+
+-- name: hand_back_delayed
+UPDATE potatoq_messages SET state = 'ready' WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE state = 'delayed' AND queue = :queue
+    ORDER BY due LIMIT :limit FOR UPDATE SKIP LOCKED
+) RETURNING 1

@@ -1,0 +1,49 @@
+-- name: lock_lease
+SELECT gate, queue, :now FROM potatoq_messages WHERE token = :token FOR UPDATE
+
+-- name: acknowledge
+DELETE FROM potatoq_messages WHERE token = :token RETURNING 1
+
+-- name: park
+UPDATE potatoq_messages
+SET state = 'delayed', due = :due, place = CASE WHEN :due > :now THEN :due ELSE :now END,
+    priority = :priority, task_id = :task_id, token = NULL, gate = NULL, expedited = FALSE
+WHERE token = :token RETURNING 1
+
+-- name: renew
+UPDATE potatoq_messages SET due = :now + :lease WHERE token IN (SELECT value FROM each(:tokens)) RETURNING token
+
+-- name: release
+-- A negative place is ahead of all that was published, and of all that was released earlier.
+UPDATE potatoq_messages SET state = 'ready', token = NULL, place = :offset - :now WHERE token = :token RETURNING queue
+
+-- name: interrupt
+UPDATE potatoq_messages
+SET state = 'ready', token = NULL, gate = NULL, priority = :priority,
+    interrupted_runs = interrupted_runs + 1, interruption = :cause
+WHERE token = :token RETURNING queue
+
+-- name: peek
+SELECT token, queue, raw, :now, interrupted_runs, interruption, expedited, gate, NULL
+FROM potatoq_messages WHERE token IN (SELECT value FROM each(:tokens))
+
+-- name: show_presence
+INSERT INTO potatoq_consumers (name, queue, expires_at)
+SELECT :name, value, :now + :lease FROM each(:queues) WHERE TRUE
+ON CONFLICT (name, queue) DO UPDATE SET expires_at = excluded.expires_at
+
+-- name: end_presence
+DELETE FROM potatoq_consumers WHERE name = :name
+
+-- name: attended_queues
+SELECT DISTINCT queue FROM potatoq_consumers WHERE expires_at > :now
+
+-- name: outlook
+-- For each queue: how many messages are ready, up to a limit, and the seconds until one falls due.
+SELECT value, (
+    SELECT count(*) FROM (
+        SELECT 1 FROM potatoq_messages WHERE state = 'ready' AND queue = value
+        ORDER BY priority DESC, place, id LIMIT :limit
+    ) AS heads
+), (SELECT due - :now FROM potatoq_messages WHERE state = 'delayed' AND queue = value ORDER BY due LIMIT 1)
+FROM each(:queues)

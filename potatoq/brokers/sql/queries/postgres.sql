@@ -1,0 +1,32 @@
+-- name: claim
+SELECT * FROM potatoq_claim(:queues, :token, :previous, :lease)
+
+-- name: notify
+SELECT pg_notify(:channel, '')
+
+-- name: has_schema
+SELECT 1 FROM pg_class WHERE relname = 'potatoq_schema' AND pg_table_is_visible(oid)
+
+-- name: lock_schema
+SELECT 1 FROM pg_advisory_xact_lock(hashtext('potatoq_schema'))
+
+-- name: identity
+SELECT concat_ws(
+    ' ', current_database(), date_part('epoch', pg_postmaster_start_time()), CAST(to_regclass('potatoq_messages') AS oid)
+)
+
+-- name: begin
+BEGIN ISOLATION LEVEL READ COMMITTED
+
+-- name: limit_idling
+-- A frozen client must not keep its locks.
+SET LOCAL idle_in_transaction_session_timeout = '10s'
+
+-- name: commit
+COMMIT
+
+-- name: durability_settings
+SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit', 'full_page_writes') AND setting = 'off'
+
+-- name: autovacuum
+SELECT current_setting('autovacuum')

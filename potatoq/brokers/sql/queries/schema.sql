@@ -1,0 +1,2 @@
+-- name: schema_version
+SELECT version FROM potatoq_schema

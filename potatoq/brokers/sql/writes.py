@@ -1,0 +1,89 @@
+"""The steps that add messages and results, for every transaction that does so."""
+
+from collections.abc import Iterable, Sequence
+
+from potatoq.brokers.sql.database import Session
+from potatoq.brokers.sql.routing import destinations
+from potatoq.brokers.sql.statements import Row, Step, index_key, notify, step
+from potatoq.brokers.values import Outgoing, StoredResult, UniqueKey
+from potatoq.exceptions import PublishError
+from potatoq.protocol import envelope
+from potatoq.protocol.message import RANK_HEADER, Message
+
+MAX_MESSAGE_BYTES = 128 * 2**20
+MAX_CELERY_PRIORITY = 255
+# Above whatever a producer can ask for.
+EXPEDITED_PRIORITY = 1000
+INTERRUPTED_PRIORITY = 1001
+
+
+def priority_of(message: Message) -> int:
+    """Return the rank, or else Celery's priority, read as on RabbitMQ: higher first."""
+    if RANK_HEADER in message.headers:
+        return message.rank
+    priority = message.properties.get("priority")
+    return max(0, min(MAX_CELERY_PRIORITY, priority)) if isinstance(priority, int) else 0
+
+
+def queue_subject(queue: str) -> str:
+    return f"queue:{queue}"
+
+
+def result_subject(key: str) -> str:
+    return f"result:{key}"
+
+
+def wake(queues: Iterable[str]) -> list[Step]:
+    return [notify(queue_subject(queue)) for queue in set(queues)]
+
+
+def reservation(unique: UniqueKey, task_id: str, guard: str = "") -> Step:
+    key = index_key(f"unique:{unique.key}")
+    return step("reserve", key=key, owner=task_id, seconds=float(unique.seconds), guard=guard)
+
+
+def publication(batch: Sequence[Outgoing], session: Session, guard: str = "") -> list[Step]:
+    """Return the steps that publish a batch. The session is only asked for bindings."""
+    steps: list[Step] = []
+    reached: set[str] = set()
+    for outgoing in batch:
+        message, route = outgoing.message, outgoing.route
+        if len(message.body) > MAX_MESSAGE_BYTES:
+            raise PublishError(
+                f"The message has {len(message.body):,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}. "
+                "Store the data elsewhere and pass a reference to it."
+            )
+        task_id = message.task_id
+        if outgoing.unique:
+            steps.append(reservation(outgoing.unique, task_id, guard))
+        row = {
+            "task_id": index_key(task_id),
+            "priority": priority_of(message),
+            "due": float(outgoing.due or 0),
+            "raw": envelope.pack(message, route.exchange, route.routing_key),
+            "guard": guard,
+            "hold": steps[-1][1]["key"] if outgoing.unique else "",
+            "owner": task_id,
+        }
+        for queue in destinations(route, session):
+            steps.append(("enqueue", {"queue": queue, **row}))
+            reached.add(queue)
+    return steps + wake(reached)
+
+
+def refusals(steps: Sequence[Step], answers: Sequence[list[Row]]) -> dict[str, str]:
+    """Map the id of each message that was left out to the owner of its unique key."""
+    return {
+        parameters["owner"]: rows[0][0]
+        for (name, parameters), rows in zip(steps, answers, strict=True)
+        if name == "reserve" and rows[0][0] != parameters["owner"]
+    }
+
+
+def storage(results: Iterable[StoredResult], guard: str = "", attempt: float | None = None) -> list[Step]:
+    steps = []
+    for result in results:
+        record = {"state": result.state, "payload": result.payload, "expires_in": result.expires_in or None}
+        steps.append(step("store_result", key=index_key(result.key), guard=guard, attempt=attempt, **record))
+        steps.append(notify(result_subject(result.key)))
+    return steps
