@@ -1,1 +1,28 @@
-"""Signatures and the workflows that are built from them."""
+"""Workflows: signatures, and the chains, groups and chords that are made of them.
+
+`primitives` holds what users build, `flow` reduces any nesting of it to one normal form, `sending`
+turns that form into messages, and `continuation` carries on when a task has ended.
+"""
+
+from potatoq.canvas.primitives import chain, chord, chunks, group, xmap, xstarmap
+from potatoq.canvas.signatures import Signature, maybe_signature, signature
+from potatoq.canvas.stamping import StampingVisitor
+
+# Celery's other names for the same things.
+_chain, _chord = chain, chord
+subtask, maybe_subtask = signature, maybe_signature
+
+__all__ = [
+    "Signature",
+    "StampingVisitor",
+    "chain",
+    "chord",
+    "chunks",
+    "group",
+    "maybe_signature",
+    "maybe_subtask",
+    "signature",
+    "subtask",
+    "xmap",
+    "xstarmap",
+]

@@ -1,0 +1,127 @@
+"""Carrying a workflow on when one of its tasks has ended.
+
+The worker calls this with its outbox open, so the messages and records made here take effect in the
+same atomic step as the acknowledgement. Only the chord counter is written at once, and repeating that
+changes nothing.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from potatoq import states
+from potatoq.brokers.outbox import open_outbox
+from potatoq.canvas import joining
+from potatoq.canvas.errbacks import OUTAGES, Unsent, call_errbacks, spokesmen
+from potatoq.canvas.flow import Flow, Fork, flow_of, tasks_in
+from potatoq.canvas.signatures import Options, as_signature, listed
+from potatoq.exceptions import ChordError
+
+logger = logging.getLogger(__name__)
+
+
+def on_success(task: Any, request: Any, value: Any) -> None:
+    app = task.app
+    for callback in listed(request.callbacks):
+        start_next(app, request, callback, value)
+    if request.chain:
+        *later, following = request.chain
+        start_next(app, request, following, value, later)
+    if request.chord and request.group:
+        _count(app, request, states.SUCCESS, value, [])
+
+
+def on_failure(app: Any, request: Any, exc: BaseException, einfo: Any, state: str) -> None:
+    traceback = einfo.traceback if einfo else None
+    call_errbacks(app, request, exc, traceback)
+    _fail_all_after(app, request, exc, traceback, state, [])
+
+
+def start_next(app: Any, request: Any, sig: Any, value: Any, later: Sequence[Any] = ()) -> None:
+    """Send `sig` with a value. If that cannot be done, it fails like a task that had run."""
+    outbox = open_outbox.get()
+    mark = outbox.mark() if outbox else []
+    try:
+        as_signature(sig, app).apply_async((value,), chain=later or None, **_lineage(app, request))
+    except OUTAGES:
+        raise
+    except Exception as error:
+        if request.is_eager:
+            raise
+        logger.exception("The step after task %r could not be sent, so it has failed.", request.id)
+        if outbox:
+            outbox.rewind(mark)  # half of a group must not run
+        _fail_unstarted(app, _readable([*later, sig], app), error, error, [])
+
+
+def _lineage(app: Any, request: Any) -> Options:
+    options = {"parent_id": request.id, "root_id": request.root_id or request.id}
+    if app.conf.task_inherit_parent_priority:
+        options["priority"] = (request.delivery_info or {}).get("priority")
+    return options
+
+
+def _count(app: Any, request: Any, state: str, value: Any, heard: list[Any]) -> None:
+    """Count a member of a chord, and settle the chord if that falls to this member."""
+    verdict = joining.arrive(app.backend, request, state, value)
+    if isinstance(verdict, joining.Failure):
+        fail_body(app, request.chord, verdict.as_chord_error(), heard)
+    elif verdict is not None:
+        start_next(app, request, request.chord, verdict)
+
+
+def fail_body(app: Any, body: Any, error: BaseException, heard: Sequence[Any] = ()) -> None:
+    """Fail the body of a chord. Its errbacks get the member's own exception, and waiters `error`."""
+    cause = error.__cause__ if isinstance(error, ChordError) and error.__cause__ else error
+    flow = _readable([body], app)
+    # The members of a group have no parent result in which a client could find the cause.
+    is_group = len(flow) == 1 and isinstance(flow[0], Fork)
+    _fail_unstarted(app, flow, cause if is_group else error, cause, heard)
+
+
+def _fail_unstarted(
+    app: Any, flow: Flow, error: BaseException, cause: BaseException, heard: Sequence[Any]
+) -> None:
+    """Fail a flow whose turn had come. `heard` are errbacks that inner chords have called for this."""
+    requests = {id(task): Unsent.of(task) for task in tasks_in(flow)}
+    called = list(heard)
+    for task in spokesmen(flow):
+        request = requests[id(task)]
+        request.errbacks = [errback for errback in request.errbacks if errback not in heard]
+        called += request.errbacks
+        call_errbacks(app, request, cause, None)
+    for request in requests.values():
+        _fail(app, request, error, None, states.FAILURE, called)
+
+
+def _fail(
+    app: Any, request: Unsent, error: BaseException, traceback: str | None, state: str, heard: list[Any]
+) -> None:
+    if request.id and app.backend.enabled:
+        app.backend.store_result(request.id, error, state, traceback, request=request)
+    _fail_all_after(app, request, error, traceback, state, heard)
+
+
+def _fail_all_after(
+    app: Any, request: Any, error: BaseException, traceback: str | None, state: str, heard: list[Any]
+) -> None:
+    """Give the error to everyone who waits for a task that would have followed this one."""
+    if request.is_eager:
+        return
+    if request.chord and request.group and request.id:
+        _count(app, request, state, error, heard)
+    for task in tasks_in(_readable([*listed(request.callbacks), *listed(request.chain)], app)):
+        _fail(app, Unsent.of(task), error, traceback, state, heard)
+
+
+def _readable(sigs: Sequence[Any], app: Any) -> Flow:
+    """Return the flow of signatures that are listed last first, without those that make no sense."""
+    flow: Flow = []
+    for sig in reversed(sigs):
+        try:
+            flow += flow_of(sig, app)
+        except Exception as error:
+            logger.error("A step of a failed workflow is not a readable signature: %r", error)
+    return flow

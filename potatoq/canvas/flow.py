@@ -1,0 +1,174 @@
+"""The normal form of a workflow, to which any nesting of chains, groups and chords reduces.
+
+A *flow* is a list of steps that run in order. A step is one task, or a `Fork` of flows that run side
+by side. So a chain is concatenation, a group is a fork, and a chord is a fork that something follows.
+Every signature in a flow is the flow's own shallow copy, and the functions here change it in place.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from potatoq.canvas.lazy import LazyList
+from potatoq.canvas.signatures import Options, Signature, as_signature, listed, overlaid
+from potatoq.protocol.ids import new_id
+
+
+@dataclass(slots=True)
+class Fork:
+    members: list[Flow] | LazyList  # lazy when a generator supplies them
+    id: str | None = None
+
+    def each(self, change: Callable[[Flow], object]) -> None:
+        """Change every member, without reading ahead in a generator."""
+        if isinstance(self.members, LazyList):
+            self.members = LazyList(_changed(self.members, change))
+        else:
+            for member in self.members:
+                change(member)
+
+
+Flow = list[Signature | Fork]
+
+# The options that say where a workflow's result goes, and so belong to its last task.
+MEMBERSHIP = ("chord", "group_id", "group_index")
+# These concern the moment of sending, so they do not pass from a chord's header to its body.
+_ONLY_AT_THE_START = ("countdown", "eta", "parent_id", "route_name")
+
+
+def _changed(members: Iterable[Flow], change: Callable[[Flow], object]) -> Iterator[Flow]:
+    for member in members:
+        change(member)
+        yield member
+
+
+def flow_of(value: Any, app: Any) -> Flow:
+    """Return the normal form of a signature, or of its dict."""
+    sig = as_signature(value, app)
+    if hasattr(sig, "flow"):
+        flow: Flow = sig.flow(app)
+        return flow
+    step = sig.shallow()
+    rest = step["options"].pop("chain", None)
+    return [step, *flow_of_rest(rest, app)] if rest else [step]
+
+
+def flow_of_rest(rest: list[Any] | None, app: Any) -> Flow:
+    """Return the normal form of a message's `chain` field, whose last item runs first."""
+    return [step for sig in reversed(rest or ()) for step in flow_of(sig, app)]
+
+
+def tasks_in(flow: Flow) -> Iterator[Signature]:
+    for step in flow:
+        if isinstance(step, Fork):
+            for member in step.members:
+                yield from tasks_in(member)
+        else:
+            yield step
+
+
+def last_tasks(flow: Flow) -> list[Signature]:
+    """Return the tasks whose values make up the flow's result."""
+    last = flow[-1]
+    return (
+        [task for member in last.members for task in last_tasks(member)] if isinstance(last, Fork) else [last]
+    )
+
+
+def at_the_start(flow: Flow, change: Callable[[Signature], object]) -> None:
+    first = flow[0]
+    if isinstance(first, Fork):
+        first.each(lambda member: at_the_start(member, change))
+    else:
+        change(first)
+
+
+def at_the_end(flow: Flow, change: Callable[[Signature], object]) -> None:
+    last = flow[-1]
+    if isinstance(last, Fork):
+        last.each(lambda member: at_the_end(member, change))
+    else:
+        change(last)
+
+
+def feed(flow: Flow, args: Any, kwargs: Options | None) -> None:
+    """Give arguments to the tasks that run first."""
+
+    def complete(task: Signature) -> None:
+        task["args"], task["kwargs"] = task.completed(args, kwargs)
+
+    if args or kwargs:
+        at_the_start(flow, complete)
+
+
+def configure(flow: Flow, options: Options, app: Any) -> None:
+    """Hand a workflow's options to the tasks that each concerns, and append the `chain` among them."""
+    options = {name: value for name, value in options.items() if value is not None}
+    options.pop("task_id", None)  # each kind of workflow has its own use for it
+    if callbacks := listed(options.pop("link", None)):
+        at_the_end(flow, lambda task: task.extend_list_option("link", callbacks))
+    for errback in listed(options.pop("link_error", None)):
+        add_errback(flow, errback, app.conf.task_allow_error_cb_on_chord_header)
+    if membership := {name: options.pop(name) for name in MEMBERSHIP if name in options}:
+        at_the_end(flow, lambda task: _join(task, membership))
+    rest = flow_of_rest(options.pop("chain", None), app)
+    _set_first(flow, options)
+    flow += rest
+
+
+def _join(task: Signature, membership: Options) -> None:
+    """A task that has a place already, given from further out, keeps it."""
+    task.set(**{name: value for name, value in membership.items() if task["options"].get(name) is None})
+
+
+def _set_first(flow: Flow, options: Options) -> None:
+    if not options:
+        return
+    first, *rest = flow
+    if not isinstance(first, Fork):
+        first["options"] = overlaid(first["options"], options)
+        return
+    first.each(lambda member: _set_first(member, options))
+    if rest:
+        _set_first(rest, {name: value for name, value in options.items() if name not in _ONLY_AT_THE_START})
+
+
+def add_errback(flow: Flow, errback: Any, on_headers: bool) -> None:
+    """Arrange that `errback` hears of any failure. A chord's body speaks for its header."""
+    for step in flow:
+        if not isinstance(step, Fork):
+            step.link_error(errback)
+        elif on_headers or step is flow[-1]:
+            step.each(lambda member: add_errback(member, errback, on_headers))
+
+
+def assign_ids(flow: Flow, final_id: str | None = None) -> None:
+    """Give an id to each step that has none. `final_id` goes to the last, if that is a task."""
+    for step in flow:
+        if isinstance(step, Fork):
+            step.id = step.id or new_id()
+            step.each(assign_ids)
+        elif not step["options"].get("task_id"):
+            step["options"]["task_id"] = (step is flow[-1] and final_id) or new_id()
+
+
+def derived_id(*parts: object) -> str:
+    """Return an id that is the same for the same parts."""
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, repr(parts)))
+
+
+def result_of(flow: Flow, app: Any) -> Any:
+    """Return the last step's result object, whose `parent` is that of the step before, and so on."""
+    result = None
+    for step in flow:
+        parent = result
+        if isinstance(step, Fork):
+            result = app.GroupResult(step.id, [result_of(member, app) for member in step.members])
+        else:
+            result = step.AsyncResult(step["options"]["task_id"])
+        if parent is not None:
+            result.parent = parent
+    return result

@@ -1,0 +1,121 @@
+"""The one place where a workflow becomes messages."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from potatoq import current
+from potatoq.canvas import wire
+from potatoq.canvas.flow import Flow, Fork, assign_ids, feed, last_tasks, result_of
+from potatoq.canvas.lazy import LazyList
+from potatoq.canvas.signatures import Options
+
+# A generator's members go out at this interval, so that work starts while a slow one still produces.
+_BURST_SECONDS = 0.1
+
+
+def send(flow: Flow, app: Any, final_id: str | None = None, **now: Any) -> Any:
+    """Publish the first tasks of a flow, which carry the rest, and return the flow's result.
+
+    `now` are options for those first tasks only, which need not be serializable.
+    """
+    assign_ids(flow, final_id)
+    if _has_chord(flow):
+        app.backend.ensure_chords_allowed()
+    first = flow[0]
+    if not isinstance(first, Fork):
+        sent = _start(flow, app, now)
+        return sent if len(flow) == 1 else result_of(flow, app)
+    _start(flow, app, now | {"add_to_parent": False})
+    result = header = result_of(flow, app)
+    for _ in flow[1:]:
+        header = header.parent
+    if now.get("add_to_parent", True) and (parent := current.request()):
+        parent.children.append(header)
+    return result
+
+
+def _has_chord(flow: Flow) -> bool:
+    *earlier, last = flow
+    if earlier and any(isinstance(step, Fork) for step in earlier):
+        return True
+    # A generator is not read ahead. A chord in it is refused when its turn comes.
+    members = last.members if isinstance(last, Fork) and isinstance(last.members, list) else ()
+    return any(_has_chord(member) for member in members if len(member) > 1 or isinstance(member[0], Fork))
+
+
+def _start(flow: Flow, app: Any, now: Options) -> Any:
+    first, *rest = flow
+    if isinstance(first, Fork):
+        return _start_chord(first, rest, app, now) if rest else _start_group(first, app, now)
+    first["options"].update(now)
+    if rest:
+        first["options"].update(wire.rest_options(first, rest, app))
+    return first.apply_async()
+
+
+def _start_group(fork: Fork, app: Any, now: Options) -> None:
+    for burst, _ in _bursts(fork):
+        with app.publisher.batch():
+            for index, member in burst:
+                for task in last_tasks(member):
+                    if not task["options"].get("chord"):  # else it counts toward a chord further out
+                        task["options"].update(group_id=fork.id, group_index=index)
+                _start(member, app, now)
+
+
+def _start_chord(header: Fork, body: Flow, app: Any, now: Options) -> None:
+    backend = app.backend
+    backend.ensure_chords_allowed()
+    if not header.members:
+        feed(body, ([],), None)
+        _start(body, app, now)
+        return
+    callback = wire.led_by_first(body, app)
+    if backend.chords:
+        backend.chords.open(header.id)
+    else:
+        header.members = list(header.members)
+    size = 0
+    for burst, is_last in _bursts(header):
+        for _, member in burst:
+            for task in last_tasks(member):
+                task["options"].update(
+                    chord=callback, group_id=header.id, group_index=size, ignore_result=False
+                )
+                size += 1
+        if is_last:
+            _announce(header, size, callback, app)
+        with app.publisher.batch():
+            for _, member in burst:
+                _start(member, app, now)
+
+
+def _announce(header: Fork, size: int, body: Options, app: Any) -> None:
+    """Tell the backend what to wait for. It has to know before the last member can end."""
+    backend = app.backend
+    if not backend.chords:
+        backend.apply_chord((header.id, result_of([header], app).results), app.signature(body))
+        backend.set_chord_size(header.id, size)
+        return
+    if any(isinstance(member[-1], Fork) for member in header.members):
+        # The counter is flat. The saved group tells whoever sends the body how its values nest.
+        result_of([header], app).save(backend=backend)
+    backend.chords.set_size(header.id, size)
+
+
+def _bursts(fork: Fork) -> Iterator[tuple[list[tuple[int, Flow]], bool]]:
+    """Yield the numbered members in lots, and whether each lot is the last."""
+    if not isinstance(fork.members, LazyList):
+        yield list(enumerate(fork.members)), True
+        return
+    burst: list[tuple[int, Flow]] = []
+    due = time.monotonic() + _BURST_SECONDS
+    for numbered in enumerate(fork.members):
+        if burst and time.monotonic() > due:
+            yield burst, False
+            burst, due = [], time.monotonic() + _BURST_SECONDS
+        burst.append(numbered)
+    yield burst, True
