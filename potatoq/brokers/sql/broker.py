@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from potatoq.brokers.contract import Broker, Consumer
 from potatoq.brokers.sql import gates, upkeep, writes
@@ -10,6 +12,7 @@ from potatoq.brokers.sql.consumer import SqlConsumer
 from potatoq.brokers.sql.database import Options, open_database
 from potatoq.brokers.sql.dead_letters import SqlDeadLetters
 from potatoq.brokers.sql.inspection import SqlInspection
+from potatoq.brokers.sql.joining import joining, session_for
 from potatoq.brokers.sql.routing import bindings_of
 from potatoq.brokers.sql.state import SqlState
 from potatoq.brokers.values import BrokerConfig, Outgoing
@@ -23,9 +26,8 @@ class SqlBroker(Broker):
 
     def __init__(self, config: BrokerConfig) -> None:
         super().__init__(config)
-        self.database = open_database(
-            config.url, Options.read(config.transport_options, config.connect_timeout)
-        )
+        options = Options.read(config.transport_options, config.connect_timeout, config.pool_limit)
+        self.database = open_database(config.url, options)
         self.store_id = self.database.store_id
         self.state = SqlState(self.database)
         self.broadcast = SqlBroadcast(self.database)
@@ -42,6 +44,9 @@ class SqlBroker(Broker):
         return risks
 
     def publish(self, batch: Sequence[Outgoing], timeout: float, retry: bool = True) -> dict[str, str]:
+        if (session := session_for(self.database)) is not self.database:
+            steps = writes.publication(batch, session)
+            return writes.refusals(steps, session.run(steps))
         deadline = time.monotonic() + timeout
         while True:
             try:
@@ -68,6 +73,9 @@ class SqlBroker(Broker):
         answers = self.database.run(steps, timeout)
         self._declared.update(undeclared)
         return writes.refusals(steps, answers)
+
+    def joining(self, connection: Any) -> AbstractContextManager[None]:
+        return joining(self.database, connection)
 
     def consumer(self, name: str) -> Consumer:
         return SqlConsumer(self.database, name, self.config.lease_seconds)

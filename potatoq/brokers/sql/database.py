@@ -30,9 +30,10 @@ class Options:
     fsync: bool = True
     polling_interval: float = 1.0  # between looks while nothing announces a change
     timeout: float = 4.0  # for a connection, a lock or an answer
+    idle_connections: int = 10
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], timeout: float = 4.0) -> Options:
+    def read(cls, given: Mapping[str, Any], timeout: float = 4.0, pool_limit: int | None = 10) -> Options:
         fsync, interval = given.get("fsync", True), given.get("polling_interval", 1.0)
         if not isinstance(fsync, bool):
             raise ImproperlyConfigured(f"The transport option fsync must be True or False, not {fsync!r}.")
@@ -40,7 +41,7 @@ class Options:
             raise ImproperlyConfigured(
                 f"The transport option polling_interval must be seconds above 0, not {interval!r}."
             )
-        return cls(fsync, interval, timeout)
+        return cls(fsync, interval, timeout, pool_limit or 1)
 
 
 class Session(ABC):

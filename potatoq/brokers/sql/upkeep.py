@@ -9,10 +9,8 @@ from potatoq.brokers.sql.lane import requeue
 from potatoq.brokers.sql.statements import step
 from potatoq.brokers.values import Interruption
 
-_PRUNINGS = [
-    step(f"prune_{table}", limit=BATCH)
-    for table in ("results", "holds", "revoked", "permits", "gates", "listeners", "inbox", "consumers")
-]
+_TABLES = "results chord_members chords holds revoked permits gates listeners inbox consumers"
+_PRUNINGS = [step(f"prune_{table}", limit=BATCH) for table in _TABLES.split()]
 
 
 def promote(database: Database, queues: Sequence[str]) -> bool:

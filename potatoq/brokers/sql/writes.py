@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from potatoq import states
 from potatoq.brokers.sql.database import Session
 from potatoq.brokers.sql.routing import destinations
 from potatoq.brokers.sql.statements import Row, Step, index_key, notify, step
@@ -85,5 +86,6 @@ def storage(results: Iterable[StoredResult], guard: str = "", attempt: float | N
     for result in results:
         record = {"state": result.state, "payload": result.payload, "expires_in": result.expires_in or None}
         steps.append(step("store_result", key=index_key(result.key), guard=guard, attempt=attempt, **record))
-        steps.append(notify(result_subject(result.key)))
+        if result.state != states.QUEUED:  # which is no news to a waiter
+            steps.append(notify(result_subject(result.key)))
     return steps

@@ -105,6 +105,27 @@ CREATE TABLE potatoq_results (
 
 CREATE INDEX potatoq_results_expiry ON potatoq_results (expires_at) WHERE expires_at IS NOT NULL;
 
+CREATE TABLE potatoq_chords (
+    key TEXT PRIMARY KEY,
+    size BIGINT,
+    added BIGINT NOT NULL DEFAULT 0,
+    arrived BIGINT NOT NULL DEFAULT 0,
+    claim TEXT,  -- the member that decides what happens to the body
+    closed BOOLEAN NOT NULL DEFAULT FALSE,
+    expires_at DOUBLE PRECISION
+);
+
+CREATE INDEX potatoq_chords_expiry ON potatoq_chords (expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE potatoq_chord_members (
+    id {serial},
+    chord TEXT NOT NULL,
+    member TEXT NOT NULL,
+    place BIGINT,
+    record {bytes} NOT NULL,
+    UNIQUE (chord, member)
+);
+
 -- Control messages and events. Each listener has an inbox, so with no listener nothing is written.
 CREATE {unlogged} TABLE potatoq_listeners (
     id TEXT PRIMARY KEY,
