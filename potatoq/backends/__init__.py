@@ -15,6 +15,10 @@ BACKEND_ALIASES: dict[str, Any] = {
     "redis": "potatoq.backends.redis:RedisBackend",
     "rediss": "potatoq.backends.redis:RedisBackend",
     "redis+socket": "potatoq.backends.redis:RedisBackend",
+    "memory": "potatoq.backends.sql:SqlBackend",
+    "postgres": "potatoq.backends.sql:SqlBackend",
+    "postgresql": "potatoq.backends.sql:SqlBackend",
+    "sqlite": "potatoq.backends.sql:SqlBackend",
     "cache": "potatoq.backends.memory:MemoryBackend",
     "disabled": "potatoq.backends.disabled:DisabledBackend",
 }

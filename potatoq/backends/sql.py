@@ -96,7 +96,11 @@ class SqlChordCounter:
         self._database, self._prefix, self._lifetime = database, prefix, lifetime
 
     def _change(self, group_id: str, *queries: str, closed_too: bool = False, **values: Any) -> list[Row]:
-        values |= {"chord": index_key(self._prefix + group_id), "lifetime": self._lifetime, "closed_too": closed_too}
+        values |= {
+            "chord": index_key(self._prefix + group_id),
+            "lifetime": self._lifetime,
+            "closed_too": closed_too,
+        }
         names = ("forget_chord_members", "forget_chord", "touch_chord", *queries)
         return _run(self._database, [(name, values) for name in names])[-1]
 
@@ -107,7 +111,12 @@ class SqlChordCounter:
         self._change(group_id, "size_chord", size=size)
 
     def grow(self, group_id: str, task_id: str) -> None:
-        addition = {"member": index_key(f"added:{task_id}"), "place": None, "record": b"", "failed": False}
+        addition: dict[str, Any] = {
+            "member": index_key(f"added:{task_id}"),
+            "place": None,
+            "record": b"",
+            "failed": False,
+        }
         self._change(group_id, "count_member", "add_member", arrivals=0, additions=1, **addition)
 
     def arrive(self, group_id: str, arrival: Arrival) -> Sequence[bytes] | None:

@@ -12,6 +12,8 @@ DRIVERS = {
     "rediss": "potatoq.brokers.redis.broker:RedisBroker",
     "redis+socket": "potatoq.brokers.redis.broker:RedisBroker",
     "memory": "potatoq.brokers.sql.broker:SqlBroker",
+    "postgres": "potatoq.brokers.sql.broker:SqlBroker",
+    "postgresql": "potatoq.brokers.sql.broker:SqlBroker",
     "sqlite": "potatoq.brokers.sql.broker:SqlBroker",
 }
 

@@ -56,6 +56,18 @@ def _statements(steps: Sequence[Step]) -> list[Statement]:
     return statements
 
 
+def _read_url(url: str) -> dict[str, Any]:
+    # A bare @ or / in a password would make the rest of it the host or database, which errors show.
+    login = url.partition("://")[2].partition("?")[0].rpartition("@")[0]
+    if "@" not in login and "/" not in login:
+        with suppress(psycopg.Error):  # its message quotes the URL
+            return conninfo_to_dict(url)
+    raise ImproperlyConfigured(
+        "The PostgreSQL URL is not valid. Write it as postgresql://user:password@host:port/database, "
+        "with special characters percent-encoded, and only libpq's parameters after a question mark."
+    )
+
+
 class _Conversation(Transaction):
     """Round trips on one of our own connections."""
 
@@ -100,17 +112,10 @@ class PostgresDatabase(Database):
     dialect = "postgres"
 
     def __init__(self, url: str, options: Options) -> None:
-        try:
-            settings = {"fallback_application_name": "potatoq", **conninfo_to_dict(url)}
-        except psycopg.Error:
-            # The driver's message quotes the URL.
-            raise ImproperlyConfigured(
-                "The PostgreSQL URL is not valid. Write it as postgresql://user:password@host:port/database, "
-                "with special characters percent-encoded, and only libpq's parameters after a question mark."
-            ) from None
-        place = {key: settings.get(key) for key in ("host", "port", "dbname", "user", "service", "options")}
-        self.store_id = make_conninfo(**place)
-        self._label = f"PostgreSQL ({make_conninfo(**place | {'options': None})})"
+        settings = {"fallback_application_name": "potatoq", **_read_url(url)}
+        place = {key: settings.get(key) for key in ("host", "port", "dbname", "user", "service")}
+        self.store_id = make_conninfo("", **place, options=settings.get("options"))
+        self._label = f"PostgreSQL ({make_conninfo('', **place)})"
         if not options.fsync:
             settings["options"] = f"{settings.get('options', '')} -c synchronous_commit=off"
         self._settings: dict[str, Any] = settings | {"client_encoding": "utf8"}
@@ -121,25 +126,21 @@ class PostgresDatabase(Database):
 
     def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
         deadline = time.monotonic() + (timeout or self.options.timeout)
-        connection = self._borrow(timeout or self.options.timeout)
-        try:
+        connection = self.borrow(timeout or self.options.timeout)
+        with self.guarding(connection):
             answers = connection.exchange(_statements(steps), deadline)
-        except BaseException as error:
-            raise self._discard(connection, error)  # noqa: B904 - it sets the cause
-        self._give_back(connection)
+        self.give_back(connection)
         return answers
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
-        connection = self._borrow(self.options.timeout)
-        try:
-            with _Conversation(connection, self.options.timeout).atomic() as transaction:
-                yield transaction
-        except BaseException as error:
-            raise self._discard(connection, error)  # noqa: B904
-        self._give_back(connection)
+        connection = self.borrow(self.options.timeout)
+        conversation = _Conversation(connection, self.options.timeout)
+        with self.guarding(connection), conversation.atomic() as transaction:
+            yield transaction
+        self.give_back(connection)
 
-    def _borrow(self, timeout: float) -> PostgresConnection:
+    def borrow(self, timeout: float) -> PostgresConnection:
         if self._pid != os.getpid():
             # These are the parent's. Dropped in another process, psycopg leaves them open.
             self._idle, self._pid = [], os.getpid()
@@ -154,16 +155,22 @@ class PostgresDatabase(Database):
                     return connection
         return self.connect(timeout)
 
-    def _give_back(self, connection: PostgresConnection) -> None:
+    def give_back(self, connection: PostgresConnection) -> None:
         if len(self._idle) < self.options.idle_connections:
             self._idle.append(connection)
         else:
             connection.close()
 
-    def _discard(self, connection: PostgresConnection, error: BaseException) -> BaseException:
-        """Close a connection, which rolls back what it began, and return the exception to raise."""
-        connection.close()
-        return explain(error, self._label) if isinstance(error, psycopg.Error) else error
+    @contextmanager
+    def guarding(self, connection: PostgresConnection) -> Iterator[None]:
+        """On any exception close the connection, which rolls back what it began."""
+        try:
+            yield
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, psycopg.Error):
+                raise explain(error, self._label) from None
+            raise
 
     def connect(self, timeout: float) -> PostgresConnection:
         patience = min(timeout, self.options.timeout)
@@ -171,13 +178,11 @@ class PostgresDatabase(Database):
         try:
             connection = PostgresConnection(psycopg.connect(autocommit=True, **settings))
         except psycopg.Error as error:
-            raise explain(error, self._label) from error
-        try:
+            raise explain(error, self._label) from None
+        with self.guarding(connection):
             if schema.installed_version(_Conversation(connection, patience)) < schema.VERSION:
                 with _Conversation(connection, MIGRATION_SECONDS).atomic() as transaction:
                     schema.upgrade(transaction, self.dialect)
-        except BaseException as error:
-            raise self._discard(connection, error)  # noqa: B904
         return connection
 
     def join(self, connection: Any) -> Session:
@@ -230,15 +235,13 @@ class _Notifications(Watch):
     def follow(self, subjects: Collection[str]) -> None:
         self._drain()
         wanted, timeout = set(subjects), self._database.options.timeout
-        connection = self._connection or self._database._borrow(timeout)
+        connection = self._connection or self._database.borrow(timeout)
         changes = [f"LISTEN {channel(subject)}" for subject in wanted - self._subjects]
         changes += [f"UNLISTEN {channel(subject)}" for subject in self._subjects - wanted]
         self._connection, self._subjects = None, set()
-        try:
+        with self._database.guarding(connection):
             if changes:
                 _Conversation(connection, timeout).define(changes)
-        except BaseException as error:
-            raise self._database._discard(connection, error)  # noqa: B904
         self._connection, self._subjects, self._pid = connection, wanted, os.getpid()
 
     def wait(self, timeout: float, doorbell: int | None = None) -> None:
@@ -267,6 +270,6 @@ class _Notifications(Watch):
         if reusable:  # each `get()` makes a watch, and a new connection costs the server a process
             with suppress(psycopg.Error):
                 _Conversation(connection, self._database.options.timeout).define(["UNLISTEN *"])
-                self._database._give_back(connection)
+                self._database.give_back(connection)
                 return
         connection.close()

@@ -11,14 +11,22 @@ _PASSING = {
     **dict.fromkeys(("08", "25", "40", "53", "55", "57", "58"), ""),
 }
 _LASTING = {
-    "42501": "Grant this role SELECT, INSERT, UPDATE and DELETE on the potatoq_ tables. If they are missing or "
-    "old, run `potatoq db upgrade` as a role that may create tables, or apply what `potatoq db schema` prints.",
+    "42501": "Grant this role SELECT, INSERT, UPDATE and DELETE on the potatoq_ tables. If they are missing "
+    "or old, run `potatoq db upgrade` as a role that may create tables, or apply what `potatoq db schema` "
+    "prints.",
     "3F000": "Create the schema that search_path names, and grant this role USAGE on it.",
     "54000": "Use a shorter name.",
     "XX": "The database may be corrupt: see the server's log.",
 }
 # A refused connection has no SQLSTATE, so only its text tells that a retry is pointless.
-_REFUSALS = ("authentication failed", "no password", "does not exist", "pg_hba.conf", "permission denied", "invalid")
+_REFUSALS = (
+    "authentication failed",
+    "no password",
+    "does not exist",
+    "pg_hba.conf",
+    "permission denied",
+    "invalid",
+)
 
 
 def explain(error: psycopg.Error, server: str) -> Exception:
@@ -26,12 +34,8 @@ def explain(error: psycopg.Error, server: str) -> Exception:
     # The primary message leaves out the detail, which can quote a row.
     cause = error.diag.message_primary or str(error).partition("\n")[0]
     problem = f"Cannot use {server}: {cause}."
-    explained: Exception
     if not code and any(words in cause for words in _REFUSALS):
-        explained = ImproperlyConfigured(f"{problem} Check the URL's user, password and database.")
-    elif not code or code[:2] in _PASSING:
-        explained = BrokerUnavailable(f"{problem} {_PASSING.get(code, '')}".strip())
-    else:
-        explained = ImproperlyConfigured(f"{problem} {_LASTING.get(code) or _LASTING.get(code[:2], '')}".strip())
-    explained.__suppress_context__ = True
-    return explained
+        return ImproperlyConfigured(f"{problem} Check the URL's user, password and database.")
+    if not code or code[:2] in _PASSING:
+        return BrokerUnavailable(f"{problem} {_PASSING.get(code, '')}".strip())
+    return ImproperlyConfigured(f"{problem} {_LASTING.get(code) or _LASTING.get(code[:2], '')}".strip())

@@ -13,7 +13,10 @@ ALTER TABLE potatoq_results SET (autovacuum_vacuum_scale_factor = 0.02);
 -- The "claim" query. A function keeps its plans without a prepared statement, which a transaction
 -- pooler may not support, and it can rule out the plans that suit only an empty table.
 CREATE FUNCTION potatoq_claim(queues text[], new_token text, previous_token text, lease float8)
-RETURNS TABLE (text, bytea, float8, integer, text, boolean, text, text)
+RETURNS TABLE (
+    its_queue text, its_raw bytea, claimed_at float8, its_runs integer, its_interruption text,
+    is_expedited boolean, its_gate text, unrevoked text
+)
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
