@@ -9,13 +9,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from potatoq.brokers.broadcast import Broadcast
 from potatoq.brokers.inspection import DeadLetters, Inspection
 from potatoq.brokers.shared_state import SharedState
 from potatoq.brokers.values import BrokerConfig, Delivery, Gate, Interruption, Outgoing, Settlement
+from potatoq.exceptions import ImproperlyConfigured
 from potatoq.protocol import envelope
 from potatoq.protocol.message import Message
 
@@ -59,6 +61,13 @@ class Broker(ABC):
         A message whose unique key belongs to another task id is left out. The result maps the id
         of each such message to that owner.
         """
+
+    def joining(self, connection: Any) -> AbstractContextManager[None]:
+        """Within this, what is published, or stored beside it, joins the caller's open transaction."""
+        raise ImproperlyConfigured(
+            f"connection= was given a {type(connection).__name__}, and only a postgresql:// or sqlite:// "
+            "broker can join a database transaction. Send the task after the commit instead."
+        )
 
     @abstractmethod
     def consumer(self, name: str) -> Consumer:

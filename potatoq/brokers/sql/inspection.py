@@ -31,6 +31,9 @@ class SqlInspection(Inspection):
     def depth(self, queue: str) -> QueueDepth:
         return QueueDepth(*self._database.run([step("depth", queue=queue)], COUNTING_SECONDS)[0][0])
 
+    def ready(self, queue: str, limit: int) -> list[bytes]:
+        return [raw for (raw,) in self._database.query("ready", queue=queue, limit=limit)]
+
     def purge(self, queue: str) -> int:
         return purge(self._database, queue)
 

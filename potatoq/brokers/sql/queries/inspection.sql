@@ -28,6 +28,9 @@ SELECT
         AND gate IN (SELECT gate FROM potatoq_gate_queues WHERE queue = :queue)
     )
 
+-- name: ready
+SELECT raw FROM potatoq_messages WHERE state = 'ready' AND queue = :queue ORDER BY priority DESC, place, id LIMIT :limit
+
 -- name: purge_ready
 DELETE FROM potatoq_messages WHERE id IN (
     SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = :queue LIMIT :limit FOR UPDATE SKIP LOCKED
