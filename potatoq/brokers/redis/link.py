@@ -1,0 +1,153 @@
+"""One connection, driven without redis-py's cost per command.
+
+redis-py opens it, with TLS and credentials. hiredis packs the commands and reads the replies.
+"""
+
+from __future__ import annotations
+
+import select
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import hiredis
+from hiredis import ReplyError
+
+from potatoq.brokers.redis.address import Address
+from potatoq.brokers.redis.faults import FAULTS, translate
+from potatoq.brokers.redis.scripts import Script
+
+Command = tuple[Any, ...]
+
+NEVER = float("inf")
+_READ_SIZE = 65536
+_INCOMPLETE = object()
+
+pack_command: Callable[[Any], bytes] = hiredis.pack_command  # its stub allows only tuples of one item
+
+
+class Link:
+    """Used by one thread. It connects on first use, and again after any fault."""
+
+    def __init__(self, address: Address, connect: Callable[[float], Any]) -> None:
+        self._address = address
+        self._connect = connect
+        self._connection: Any = None
+        self._socket: socket.socket | None = None
+        self._reader = hiredis.Reader()
+        self.patience: float = address.arguments["socket_timeout"]  # for each read or write
+        self.deadline = NEVER  # by `monotonic`, for all of them
+        self._shortened = False
+
+    def call(self, *command: Any) -> Any:
+        return self._exchange(pack_command(command), 1)[0]
+
+    def pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        return self._exchange(b"".join(map(pack_command, commands)), len(commands))
+
+    def run(self, script: Script, keys: Sequence[Any], args: Sequence[Any]) -> Any:
+        rest = (len(keys), *keys, *args)
+        try:
+            return self._exchange(pack_command((b"EVALSHA", script.sha, *rest)), 1)[0]
+        except _UnknownScript:
+            return self.call(b"EVAL", script.source, *rest)
+
+    def send(self, *commands: Command) -> None:
+        """Write commands whose replies come later, through `receive`."""
+        self._exchange(b"".join(map(pack_command, commands)), 0)
+
+    def receive(self) -> list[Any]:
+        """Read once from a socket that is readable, and return the replies that are now whole."""
+        try:
+            self._fill(self._open())
+            replies = list(iter(self._reader.gets, _INCOMPLETE))
+            for reply in replies:
+                if type(reply) is ReplyError:
+                    raise reply
+        except BaseException as error:
+            raise self._failed(error) from None
+        return replies
+
+    def readable(self, timeout: float) -> bool:
+        if self._socket is None:
+            return False
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return bool(poller.poll(max(timeout, 0) * 1000))
+
+    def fileno(self) -> int:
+        return self._socket.fileno() if self._socket else -1
+
+    def hang_up(self, deadline: float) -> bool:
+        """Close, and return whether Redis confirmed it: only then is a blocked command sure to be over."""
+        confirmed = self._socket is None
+        if self._socket:
+            with suppress(OSError):
+                self._socket.settimeout(max(deadline - monotonic(), 0.001))
+                self._socket.shutdown(socket.SHUT_WR)
+                while self._socket.recv(_READ_SIZE):
+                    pass
+                confirmed = True
+        self.close()
+        return confirmed
+
+    def close(self) -> None:
+        connection, self._connection, self._socket = self._connection, None, None
+        if connection:
+            connection.disconnect()
+
+    def _exchange(self, packed: bytes, count: int) -> list[Any]:
+        replies = []
+        try:
+            sock = self._socket or self._open()
+            self._bound(sock)
+            sock.sendall(packed)
+            for _ in range(count):
+                while (reply := self._reader.gets()) is _INCOMPLETE:
+                    self._fill(sock)
+                if type(reply) is ReplyError:
+                    raise reply
+                replies.append(reply)
+        except BaseException as error:  # a time limit's exception too: a reply would be left unread
+            raise self._failed(error) from None
+        return replies
+
+    def _failed(self, error: BaseException) -> BaseException:
+        if type(error) is ReplyError and str(error).startswith("NOSCRIPT"):
+            return _UnknownScript()
+        self.close()
+        return translate(error, self._address) if isinstance(error, FAULTS) else error
+
+    def _open(self) -> socket.socket:
+        if self._socket is None:
+            self._connection = self._connect(self._time_left())
+            self._socket = self._connection._sock
+            self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
+            self._shortened = True
+        assert self._socket
+        return self._socket
+
+    def _fill(self, sock: socket.socket) -> None:
+        self._bound(sock)
+        if not (data := sock.recv(_READ_SIZE)):
+            raise ConnectionResetError("it closed the connection")
+        self._reader.feed(data)
+
+    def _bound(self, sock: socket.socket) -> None:
+        # Setting a timeout is a system call, so it is left alone while the deadline is far off.
+        if self._shortened or self.deadline is not NEVER:
+            left = min(self._time_left(), self.patience)
+            if self._shortened or left < self.patience:
+                sock.settimeout(left)
+                self._shortened = left < self.patience
+
+    def _time_left(self) -> float:
+        if (left := self.deadline - monotonic()) <= 0:
+            raise TimeoutError("timed out")
+        return left
+
+
+class _UnknownScript(Exception):
+    """The server has restarted, or its script cache was flushed."""
