@@ -12,9 +12,10 @@ if TYPE_CHECKING:
 
 # By URL scheme or name. A backend is imported only when it is used, and apps may add their own.
 BACKEND_ALIASES: dict[str, Any] = {
-    "redis": "potatoq.backends.redis:RedisBackend",
-    "rediss": "potatoq.backends.redis:RedisBackend",
-    "redis+socket": "potatoq.backends.redis:RedisBackend",
+    **dict.fromkeys(
+        ("redis", "rediss", "redis+socket", "socket", "sentinel", "redis+cluster", "rediss+cluster"),
+        "potatoq.backends.redis:RedisBackend",
+    ),
     "memory": "potatoq.backends.sql:SqlBackend",
     "postgres": "potatoq.backends.sql:SqlBackend",
     "postgresql": "potatoq.backends.sql:SqlBackend",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -99,7 +98,7 @@ class Backend(ChordHooks):
         outbox = open_outbox.get() or _outbox_staging(task_id)
         if outbox is None:
             write = partial(self._store_result, task_id, result, state, traceback, request=request, **options)
-            self._retrying(write, self._write_policy())
+            self._retrying(write)
         elif task_id not in outbox.staged or outbox.staged[task_id]["status"] != states.SUCCESS:
             outbox.staged[task_id] = self._stage(outbox, task_id, result, state, traceback, request)
         return result
@@ -169,7 +168,7 @@ class Backend(ChordHooks):
         if outbox := _outbox_staging(task_id):
             del outbox.staged[task_id]
             self._unstage(outbox, task_id)
-        self._retrying(partial(self._forget, task_id), self._write_policy())
+        self._retrying(partial(self._forget, task_id))
 
     def _unstage(self, outbox: Outbox, task_id: str) -> None:
         outbox.before_finish.append(partial(self._forget, task_id))
@@ -179,10 +178,10 @@ class Backend(ChordHooks):
     def get_task_meta(self, task_id: str, cache: bool = True) -> Record:
         if outbox := _outbox_staging(task_id):
             return self.meta_from_decoded(dict(outbox.staged[task_id]))
-        return self._retrying(partial(self._get_task_meta_for, task_id), self._read_policy())
+        return self._get_task_meta_for(task_id)
 
     def get_task_metas(self, task_ids: Sequence[str]) -> dict[str, Record]:
-        stored = self._retrying(partial(self.read_records, task_ids), self._read_policy())
+        stored = self.read_records(task_ids)
         return dict(zip(task_ids, stored, strict=True)) | self._staged_records(task_ids)
 
     def _staged_records(self, task_ids: Collection[str]) -> dict[str, Record]:
@@ -237,18 +236,18 @@ class Backend(ChordHooks):
     # Groups
 
     def save_group(self, group_id: str, result: T) -> T:
-        self._retrying(partial(self._save_group, group_id, result), self._write_policy())
+        self._retrying(partial(self._save_group, group_id, result))
         return result
 
     def get_group_meta(self, group_id: str, cache: bool = True) -> Record | None:
-        return self._retrying(partial(self._restore_group, group_id), self._read_policy())
+        return self._restore_group(group_id)
 
     def restore_group(self, group_id: str, cache: bool = True) -> Any:
         meta = self.get_group_meta(group_id)
         return self.app.GroupResult.from_tuple(meta["result"], self.app) if meta else None
 
     def delete_group(self, group_id: str) -> None:
-        self._retrying(partial(self._delete_group, group_id), self._write_policy())
+        self._retrying(partial(self._delete_group, group_id))
 
     # Formats
 
@@ -293,34 +292,11 @@ class Backend(ChordHooks):
     def current_task_children(self, request: Any = None) -> list[Any]:
         return results.children_of(request or current.request())
 
-    # Retries
-
-    def _write_policy(self) -> dict[str, Any]:
+    def _retrying(self, write: Callable[[], object]) -> None:
+        """Ride out a short outage, so that it does not fail a task that reports its progress."""
         options = self.app.conf.get("result_backend_transport_options") or {}
-        return self._read_policy() or {**self.retry_policy, **options.get("retry_policy", {})}
-
-    def _read_policy(self) -> dict[str, Any] | None:
-        setting = self.app.conf.get
-        if not setting("result_backend_always_retry"):
-            return None
-        step = (setting("result_backend_base_sleep_between_retries_ms") or 10) / 1000
-        return {
-            "max_retries": setting("result_backend_max_retries"),
-            "interval_start": step,
-            "interval_step": step,
-            "interval_max": (setting("result_backend_max_sleep_between_retries_ms") or 10_000) / 1000,
-        }
-
-    def _retrying(self, operation: Callable[[], T], policy: dict[str, Any] | None) -> T:
-        # Without an errback, Kombu would not wait between tries.
-        def pause(error: Exception, intervals: Iterator[float], retries: int) -> float:
-            time.sleep(next(intervals))
-            return 0
-
-        if policy is None:
-            return operation()
-        value: T = retry_over_time(operation, BackendError, errback=pause, **policy)
-        return value
+        policy = {**self.retry_policy, **options.get("retry_policy", {})}
+        retry_over_time(write, BackendError, **policy)
 
     # The store
 

@@ -12,10 +12,6 @@ from potatoq.protocol.message import Message, UnreadableMessage
 if TYPE_CHECKING:
     from potatoq.protocol.serialization import Codec
 
-STAMP_KEY_PREFIX = "stamp:"
-# In the broker's shared state: task name -> rate as text, or "" for no limit.
-RATE_LIMITS_SPACE = "rate_limits"
-
 _TRANSIENT = 1
 
 
@@ -101,12 +97,3 @@ def read_stamps(stamps: Mapping[str, Any] | Iterable[str]) -> dict[str, Any]:
             raise ValueError(f"Write a stamp as name=value, not {text!r}.")
         found.setdefault(name, []).append(value)
     return found
-
-
-def stamp_keys(stamps: Mapping[str, Any]) -> list[str]:
-    """Return a key for each value of each stamp. A task is revoked if any of its keys is."""
-    return [
-        f"{STAMP_KEY_PREFIX}{name}={value}"
-        for name, values in stamps.items()
-        for value in (values if isinstance(values, list | tuple | set) else [values])
-    ]

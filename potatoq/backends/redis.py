@@ -1,0 +1,185 @@
+"""Results in Redis, under Celery's keys and announced on Celery's channels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from hashlib import sha1
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import redis
+from kombu.exceptions import ContentDisallowed, DecodeError
+
+from potatoq import states
+from potatoq.backends.key_value import PLAIN_VALUE, Attempt, KeyValueBackend
+from potatoq.backends.waiting import Updates, Watch
+from potatoq.brokers.redis.connections import RedisServer
+from potatoq.brokers.redis.link import Command, Link
+from potatoq.brokers.redis.pool import LinkPool
+from potatoq.brokers.redis.scripts import Script
+from potatoq.brokers.values import StoredResult
+from potatoq.exceptions import BackendError, BrokerUnavailable
+from potatoq.protocol.results import Record
+
+_STORE_RESULT = Script(Path(__file__).with_name("lua") / "store_result.lua")
+_KEYS_PER_READ = 1000
+_UNSUBSCRIBE_SECONDS = 1.0
+# Settings, and the connection option that each one gives.
+_CONNECTION_SETTINGS = {
+    "redis_backend_credential_provider": "credential_provider",
+    "redis_client_name": "client_name",
+    "redis_db": "db",
+    "redis_max_connections": "max_connections",
+    "redis_password": "password",
+    "redis_socket_connect_timeout": "socket_connect_timeout",
+    "redis_socket_timeout": "socket_timeout",
+    "redis_username": "username",
+}
+
+
+class RedisBackend(KeyValueBackend):
+    def __init__(self, app: Any, url: str | None = None, beside_broker: bool = False, **options: Any) -> None:
+        setting = app.conf.get
+        url = url or "redis://"
+        if url.endswith("://"):
+            url += f"{setting('redis_host') or 'localhost'}:{setting('redis_port') or 6379}"
+        super().__init__(app, url=url, beside_broker=beside_broker, **options)
+        given = {
+            option: setting(name)
+            for name, option in _CONNECTION_SETTINGS.items()
+            if app.conf.is_explicit(name)
+        }
+        use_ssl = app.broker.config.use_ssl if beside_broker else setting("redis_backend_use_ssl")
+        self.server = RedisServer(url, given | self.transport_options, use_ssl)
+        self.store_id = self.server.store_id
+        # Each waiter borrows a connection of its own, so no thread can read another's notice.
+        self._subscribers = LinkPool(self.server.link, None)
+
+    @cached_property
+    def client(self) -> redis.Redis:
+        """A redis-py client of the same database, for an app's own use."""
+        if str(self.server.address.options.get("decode_responses")).lower() not in ("true", "1", "yes"):
+            return self.server.client
+        pool = self.server.client.connection_pool
+        arguments = {**pool.connection_kwargs, "decode_responses": True}
+        return redis.Redis(connection_pool=redis.ConnectionPool(pool.connection_class, **arguments))
+
+    def mget(self, keys: Sequence[str]) -> list[Any]:
+        reads = [("MGET", *keys[at : at + _KEYS_PER_READ]) for at in range(0, len(keys), _KEYS_PER_READ)]
+        with as_backend_errors():
+            return [value for values in self.server.pipeline(reads) for value in values]
+
+    def write(self, records: Sequence[StoredResult], attempt: Attempt | None = None) -> None:
+        unguarded = []
+        with as_backend_errors():
+            for record in records:
+                if record.state in (PLAIN_VALUE, states.QUEUED):
+                    unguarded.append(_set_command(record))
+                else:
+                    self._write_guarded(record, attempt)
+            if unguarded:
+                self.server.pipeline(unguarded)
+
+    def _write_guarded(self, record: StoredResult, attempt: Attempt | None) -> None:
+        keys = record.key, self._attempt_key(record.key)
+        # Nothing replaces a success anyway, and before a first run there is none to fence off.
+        fences = attempt is not None and not attempt.is_first and record.state != states.SUCCESS
+        arguments = record.payload, _milliseconds(record), attempt.claimed_at if attempt else "", int(fences)
+        reply = self.server.run(_STORE_RESULT, keys, (*arguments, ""))
+        while isinstance(reply, bytes) and not self._is_success(reply):
+            seen = sha1(reply, usedforsecurity=False).hexdigest()
+            reply = self.server.run(_STORE_RESULT, keys, (*arguments, seen))
+
+    def _is_success(self, payload: bytes) -> bool:
+        try:
+            record = self.decode(payload)
+        except (ContentDisallowed, DecodeError):
+            return False  # nobody can read it, so nothing is lost with it
+        return isinstance(record, dict) and record.get("status") == states.SUCCESS
+
+    def _attempt_key(self, record_key: str) -> str:
+        return f"{self.global_keyprefix}potatoq:attempt:{record_key.removeprefix(self.task_keyprefix)}"
+
+    def delete(self, key: str | bytes) -> None:
+        with as_backend_errors():
+            self.server.call("DEL", key)
+
+    def _forget(self, task_id: str) -> None:
+        key = self.task_key(task_id)
+        with as_backend_errors():
+            self.server.call("DEL", key, self._attempt_key(key))
+
+    @contextmanager
+    def watch(self, task_ids: Sequence[str]) -> Iterator[Watch]:
+        subscription = _Subscription(self, self._subscribers.take(), task_ids)
+        try:
+            subscription.open()
+            yield subscription
+        finally:
+            subscription.close()
+            self._subscribers.give_back(subscription.link)
+
+    def close(self) -> None:
+        self._subscribers.close()
+        self.server.close()
+
+
+class _Subscription:
+    def __init__(self, backend: RedisBackend, link: Link, task_ids: Sequence[str]) -> None:
+        self.link, self._backend = link, backend
+        self._task_ids = {backend.get_key_for_task(task_id): task_id for task_id in task_ids}
+        self._notices: list[list[bytes]] = []
+        self._channel_count = 0
+
+    def open(self) -> None:
+        with as_backend_errors():
+            self.link.send(("SUBSCRIBE", *self._task_ids))
+            while self._channel_count < len(self._task_ids):
+                self._receive()
+
+    def changes(self, pending: dict[str, Record | None], timeout: float) -> Updates:
+        if not self._notices and self.link.readable(timeout):
+            with as_backend_errors():
+                self._receive()
+        notices, self._notices = self._notices, []
+        return [(self._task_ids[channel], self._backend.decode_result(data)) for _, channel, data in notices]
+
+    def close(self) -> None:
+        """Leave the connection unsubscribed or closed."""
+        if self.link.fileno() < 0 or self._channel_count < len(self._task_ids):
+            self.link.close()
+            return
+        self.link.deadline = monotonic() + _UNSUBSCRIBE_SECONDS
+        with suppress(BrokerUnavailable):
+            self.link.send(("UNSUBSCRIBE",))
+            while self._channel_count:
+                self._receive()
+
+    def _receive(self) -> None:
+        for reply in self.link.receive():
+            if reply[0] == b"message":
+                self._notices.append(reply)
+            else:
+                self._channel_count = reply[2]
+
+
+@contextmanager
+def as_backend_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokerUnavailable as error:
+        raise BackendError(f"The result backend failed. {error}") from None
+
+
+def _milliseconds(record: StoredResult) -> int:
+    return math.ceil((record.expires_in or 0) * 1000)
+
+
+def _set_command(record: StoredResult) -> Command:
+    expiry = ("PX", _milliseconds(record)) if record.expires_in else ()
+    condition = ("NX",) if record.state == states.QUEUED else ()
+    return "SET", record.key, record.payload, *expiry, *condition
