@@ -10,7 +10,6 @@ import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from threading import Lock
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -35,12 +34,17 @@ OLDEST_SQLITE = (3, 35)  # the first with RETURNING
 LOCK_RETRY_SECONDS = 0.003
 LONGEST_NAP_SECONDS = 0.02
 
+
+def _translate(text: str) -> str:
+    text = LIST_TABLE.sub(r"json_each(\1)", text)
+    return re.sub(r"FOR UPDATE( SKIP LOCKED)?|RETURNING 1$", "", text)
+
+
 _SOURCES = load_queries("sqlite")
-_QUERIES = {
-    name: re.sub(r" ?FOR UPDATE( SKIP LOCKED)?", "", LIST_TABLE.sub(r"json_each(\1)", text))
-    for name, text in _SOURCES.items()
-}
+_QUERIES = {name: _translate(text) for name, text in _SOURCES.items()}
 _READS = {name for name, text in _SOURCES.items() if text.startswith(("SELECT", "WITH"))}
+# RETURNING fills a temporary table, which costs more than a small write. These need only a count.
+_COUNTED = {name for name, text in _SOURCES.items() if text.endswith("RETURNING 1")}
 
 _PASSING_FAULTS = {
     sqlite3.SQLITE_BUSY: "Look for a long transaction, or a stopped process, that holds its lock.",
@@ -77,11 +81,6 @@ def open_in_memory(url: str, options: Options) -> SqliteDatabase:
     return _in_memory.setdefault(name, SqliteDatabase(IN_MEMORY, name, options))
 
 
-@lru_cache(maxsize=64)
-def _json_list(items: tuple[str, ...]) -> str:
-    return json.dumps([escape(item) for item in items])
-
-
 class _Cursor(Transaction):
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._cursor = connection.cursor()
@@ -89,15 +88,30 @@ class _Cursor(Transaction):
 
     def run(self, steps: Sequence[Step]) -> list[list[Row]]:
         now = time.time()
-        return [
-            [] if name == "notify" else self._execute(name, parameters, now) for name, parameters in steps
-        ]
+        answers: list[list[Row]] = []
+        for name, parameters in steps:
+            if name == "claim":
+                answers.append(self._claim(now, **parameters))
+            else:
+                answers.append([] if name == "notify" else self._execute(name, parameters, now))
+        return answers
 
     def _execute(self, name: str, parameters: dict[str, Any], now: float) -> list[Row]:
-        values = {k: _json_list(tuple(v)) if type(v) is list else escape(v) for k, v in parameters.items()}
-        values["now"] = now
-        rows = self._cursor.execute(_QUERIES[name], values).fetchall()
-        return rows and unescape_rows(rows)
+        values: dict[str, Any] = {"now": now}
+        for key, value in parameters.items():
+            values[key] = json.dumps(escape(value)) if type(value) is list else escape(value)
+        self._cursor.execute(_QUERIES[name], values)
+        return [(1,)] * self._cursor.rowcount if name in _COUNTED else unescape_rows(self._cursor.fetchall())
+
+    def _claim(self, now: float, queues: list[str], token: str, previous: str, lease: float) -> list[Row]:
+        """Do what `potatoq_claim` does on PostgreSQL."""
+        values = {"now": now, "token": escape(token), "previous": escape(previous)}
+        for queue in queues:
+            values["queue"] = escape(queue)
+            if rows := self._cursor.execute(_QUERIES["claimable"], values).fetchall():
+                self._cursor.execute(_QUERIES["lease"], (values["token"], now + lease, rows[0][0]))
+                return unescape_rows([rows[0][1:]])
+        return []
 
     def define(self, statements: Sequence[str]) -> None:
         for statement in statements:
@@ -122,7 +136,7 @@ class SqliteDatabase(Database):
             _databases.add(self)
 
     def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
-        writes = any(name not in _READS for name, _ in steps)
+        writes = not _READS.issuperset([name for name, _ in steps])
         connection, cursor = self._begin(writes, timeout or self.options.timeout)
         try:
             rows = cursor.run(steps)
@@ -186,6 +200,8 @@ class SqliteDatabase(Database):
             connection.execute(f"PRAGMA synchronous = {'FULL' if self.options.fsync else 'NORMAL'}")
             connection.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
             connection.execute("PRAGMA temp_store = MEMORY")
+            if not self.options.fsync:  # a checkpoint still syncs, so that the file cannot be corrupted
+                connection.execute("PRAGMA wal_autocheckpoint = 16000")
             if installed < schema.VERSION:
                 connection.execute("BEGIN IMMEDIATE")
                 schema.upgrade(cursor, self.dialect)

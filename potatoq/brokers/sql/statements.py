@@ -52,7 +52,8 @@ def load_queries(dialect: str) -> dict[str, str]:
 def escape(value: Any) -> Any:
     """Make text ASCII, since no database stores a NUL or a lone surrogate as it is."""
     if isinstance(value, str):
-        return value.encode("unicode_escape").decode()
+        is_plain = value.isascii() and value.isprintable() and "\\" not in value
+        return value if is_plain else value.encode("unicode_escape").decode()
     return [escape(item) for item in value] if isinstance(value, list) else value
 
 
