@@ -1,0 +1,54 @@
+"""A task's arguments, checked against its function and matched to their names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from potatoq.app.task import Task
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def checker(function: Callable[..., Any], bound: bool) -> Callable[..., None]:
+    """Return an empty function with the same parameters. Calling it is far cheaper than `Signature.bind`."""
+    # A decorator may add or remove arguments, so it is the outermost function that counts.
+    parameters = list(signature(function, follow_wrapped=False).parameters.values())
+    if bound and parameters and parameters[0].kind in _POSITIONAL:
+        del parameters[0]
+    bare = [Parameter(p.name, p.kind, default=p.empty if p.default is p.empty else None) for p in parameters]
+    scope: dict[str, Callable[..., None]] = {}
+    exec(f"def check{Signature(bare)}: pass", scope)  # Parameter admits only identifiers as names
+    scope["check"].__qualname__ = function.__name__
+    return scope["check"]
+
+
+def names(task: Task[..., Any]) -> list[str]:
+    return list(signature(task.run).parameters)
+
+
+def by_name(task: Task[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return the arguments with their defaults, the same however the caller wrote them."""
+    bound = signature(task.run).bind_partial(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def for_retry(task: Task[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Complete a retry's arguments from the request. A new value replaces the old in either form."""
+    old_args, old_kwargs = task.request.args or (), task.request.kwargs or {}
+    if (args is None) == (kwargs is None):
+        return (old_args, old_kwargs) if args is None else (args, kwargs)
+    parameters = signature(task.run).parameters.values()
+    either_way = {p.name: i for i, p in enumerate(parameters) if p.kind is Parameter.POSITIONAL_OR_KEYWORD}
+    if args is not None:
+        return args, {
+            name: value for name, value in old_kwargs.items() if either_way.get(name, len(args)) >= len(args)
+        }
+    args, kwargs = list(old_args), dict(kwargs)
+    for name, index in either_way.items():
+        if index < len(args) and name in kwargs:
+            args[index] = kwargs.pop(name)
+    return tuple(args), kwargs

@@ -1,0 +1,607 @@
+"""The app: its settings, its tasks, and the broker and backend that they use."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from datetime import UTC, datetime, tzinfo
+from functools import cache, cached_property, partial
+from pkgutil import resolve_name
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
+
+from potatoq import current
+from potatoq.app import connections, registry, shared
+from potatoq.app.conf import Settings
+from potatoq.app.defaults import POTATOQ, Defaults
+from potatoq.app.registry import TaskRegistry
+from potatoq.exceptions import AlwaysEagerIgnored, ImproperlyConfigured
+from potatoq.protocol.ids import new_id
+from potatoq.utils.dispatch import Signal
+from potatoq.utils.imports import instantiate, symbol_by_name
+from potatoq.utils.proxy import Proxy, unwrap
+
+if TYPE_CHECKING:
+    from kombu import Connection
+
+    from potatoq import result as results
+    from potatoq.app import task as tasks
+    from potatoq.app.loader import Loader
+    from potatoq.app.publisher import Publisher
+    from potatoq.app.routes import AMQP
+    from potatoq.brokers.contract import Broker
+    from potatoq.protocol.serialization import Codec
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# What is derived from the settings, by the beginnings of the names that it depends on.
+_DERIVED = {
+    "broker": ("broker_", "dead_letter_", "task_lease_seconds", "state_url"),
+    "_backend": (
+        "result_",
+        "redis_",
+        "broker_url",
+        "broker_write_url",
+        "accept_content",
+        "task_signing_keys",
+    ),
+    "codec": ("accept_content", "task_signing_keys"),
+    "timezone": ("timezone", "enable_utc"),
+}
+_QUEUE_SETTINGS = (
+    "task_queue",
+    "task_create_missing_",
+    "task_default_queue",
+    "task_default_exchange",
+    "task_default_routing",
+)
+
+
+class Potatoq:
+    defaults: Defaults = POTATOQ
+
+    # A subclass or a keyword can replace each of these with a class or its dotted path.
+    amqp_cls: Any = "potatoq.app.routes:AMQP"
+    control_cls: Any = "potatoq.app.control:Control"
+    events_cls: Any = "potatoq.events:Events"
+    loader_cls: Any = "potatoq.app.loader:Loader"
+    log_cls: Any = "potatoq.app.log:Logging"
+    registry_cls: Any = TaskRegistry
+    task_cls: Any = "potatoq.app.task:Task"
+
+    on_configure: Any = None  # a signal, unless a subclass defines it as a method
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __init__(
+        self,
+        main: str | None = None,
+        loader: Any = None,
+        backend: Any = None,
+        amqp: Any = None,
+        events: Any = None,
+        log: Any = None,
+        control: Any = None,
+        set_as_current: bool = True,
+        tasks: Any = None,
+        broker: Any = None,
+        include: Any = None,
+        changes: Mapping[str, Any] | None = None,
+        config_source: Any = None,
+        fixups: Any = None,
+        task_cls: Any = None,
+        autofinalize: bool = True,
+        namespace: str | None = None,
+        strict_typing: bool = True,
+        **settings: Any,
+    ) -> None:
+        self.main, self.namespace, self.home = main, namespace, connections.home_of(self)
+        self.autofinalize, self.strict_typing, self.fixups = autofinalize, strict_typing, fixups
+        classes = {"amqp": amqp, "events": events, "log": log, "control": control, "task": task_cls}
+        classes["loader"] = loader or os.environ.get("CELERY_LOADER")
+        vars(self).update({f"{part}_cls": chosen for part, chosen in classes.items() if chosen})
+        self._tasks: TaskRegistry = (
+            tasks if isinstance(tasks, TaskRegistry) else instantiate(self.registry_cls, tasks or {})
+        )
+        self._config_source, self._config_is_optional = (
+            config_source,
+            settings.pop("config_source_silent", False),
+        )
+        settings.update(broker_url=broker, result_backend=backend, include=include)
+        self.conf = Settings(
+            {**(changes or {}), **{name: value for name, value in settings.items() if value is not None}},
+            like_celery=self.defaults.like_celery,
+            namespace=namespace,
+            read_source=self._read_configuration,
+            on_loaded=self._after_configure,
+            on_change=self._forget_derived,
+        )
+        self._start_empty()
+        self._apply_fixups()
+        shared.apps.add(self)
+        if set_as_current:
+            self.set_current()
+        self.on_init()
+
+    def _start_empty(self) -> None:
+        self.finalized = False
+        self.duplicate_names: set[str] = set()
+        self.steps: defaultdict[str, set[Any]] = defaultdict(set)
+        self.user_options: defaultdict[str, set[Any]] = defaultdict(set)
+        self._pending: list[Proxy] = []
+        self._lent: list[tuple[Callable[..., Any], dict[str, Any]]] = []  # tasks that other apps get too
+        self._borrowed: set[str] = set()
+        self._after_loading: list[Callable[[], object]] = []
+        self._lock = threading.RLock()
+        self._local = threading.local()
+        self.on_configure = self.on_configure or Signal(name="on_configure")
+        self.on_after_configure = Signal(name="on_after_configure")
+        self.on_after_finalize = Signal(name="on_after_finalize")
+        self.on_after_fork = Signal(name="on_after_fork")
+
+    def _apply_fixups(self) -> None:
+        # They are kept, since their signal receivers are weak.
+        uses_django = self.fixups is None and os.environ.get("DJANGO_SETTINGS_MODULE")
+        names = ["potatoq.app.django:DjangoFixup"] if uses_django else self.fixups or ()
+        self._fixups = [instantiate(name, self) for name in names]
+
+    def on_init(self) -> None:
+        """Called at the end of `__init__`."""
+
+    def set_current(self) -> None:
+        current.set_app(self)
+
+    def set_default(self) -> None:
+        current.set_default_app(self)
+
+    # Settings
+
+    @property
+    def configured(self) -> bool:
+        return self.conf.loaded
+
+    def config_from_object(
+        self, obj: Any, silent: bool = False, force: bool = False, namespace: str | None = None
+    ) -> None:
+        """Take settings from a module, class or mapping, or its dotted path, at their first use."""
+        needed_now = force or self.configured
+        self._config_source, self._config_is_optional = obj, silent
+        self.namespace = namespace or self.namespace
+        self.conf.reset(self.namespace)
+        if needed_now:
+            self.conf.finalize()
+
+    def config_from_envvar(self, variable_name: str, silent: bool = False, force: bool = False) -> None:
+        if module := os.environ.get(variable_name):
+            self.config_from_object(module, silent=silent, force=force)
+        elif not silent:
+            raise ImproperlyConfigured(
+                f"The environment variable {variable_name} is empty. Name a module of settings in it."
+            )
+
+    def add_defaults(self, fun: Any) -> None:
+        self._once_configured(lambda: self.conf.add_defaults(fun() if callable(fun) else fun))
+
+    def _once_configured(self, action: Callable[[], object]) -> None:
+        if self.configured:
+            action()
+        else:
+            self._after_loading.append(action)
+
+    def _read_configuration(self) -> Mapping[str, Any]:
+        if isinstance(self.on_configure, Signal):
+            self.on_configure.send(sender=self)
+        else:
+            self.on_configure()
+        source = self.loader.read_configuration() if self._config_source is None else self._config_source
+        return self.loader.import_configuration(source, self._config_is_optional)
+
+    def _after_configure(self) -> None:
+        while self._after_loading:
+            self._after_loading.pop(0)()
+        self.on_after_configure.send(sender=self, source=self.conf)
+
+    def _forget_derived(self, setting: str) -> None:
+        for attribute, prefixes in _DERIVED.items():
+            if str(setting).startswith(prefixes):
+                vars(self).pop(attribute, None)
+        if "amqp" in vars(self) and str(setting).startswith((*_QUEUE_SETTINGS, "task_routes")):
+            self.amqp.flush_routes()
+            if setting != "task_routes":
+                vars(self.amqp).pop("queues", None)
+
+    @cached_property
+    def timezone(self) -> tzinfo:
+        from potatoq.utils.zones import zone_named
+
+        return zone_named(self.conf.timezone or ("UTC" if self.conf.enable_utc else None))
+
+    def uses_utc_timezone(self) -> bool:
+        return self.timezone is UTC
+
+    def now(self) -> datetime:
+        return datetime.now(self.timezone)
+
+    # Defining tasks
+
+    @overload
+    def task(
+        self, function: Callable[Concatenate[Any, P], R], /, *, bind: Literal[True], **options: Any
+    ) -> tasks.Task[P, R]: ...
+    @overload
+    def task(self, function: Callable[P, R], /, **options: Any) -> tasks.Task[P, R]: ...
+    @overload
+    def task(self, /, *, bind: Literal[True], **options: Any) -> shared.BindingDecorator: ...
+    @overload
+    def task(self, /, **options: Any) -> shared.Decorator: ...
+    def task(self, function: Any = None, /, **options: Any) -> Any:
+        """Make a function a task. It is created when first used, so that settings may still change."""
+        if function is None:
+            return partial(self.task, **options)
+        shared.check_decorated(function, options)
+        lazy, wrap = options.pop("lazy", True), options.pop("filter", None)
+        if options.pop("shared", True):
+            self._lent.append((function, options))
+        task: Any = Proxy(cache(partial(self._task_from_fun, function, **options)))
+        if lazy and not self.finalized:
+            self._pending.append(task)
+        else:
+            task = unwrap(task)
+        return wrap(task) if wrap else task
+
+    def _task_from_fun(self, function: Callable[..., Any], /, **options: Any) -> tasks.Task[..., Any]:
+        self._require_finalizable()
+        self.conf.finalize()  # before the lock: receivers of on_after_configure use tasks too
+        with self._lock:
+            return registry.from_function(self, function, options)
+
+    def register_task(self, task: Any, **options: Any) -> tasks.Task[..., Any]:
+        """Add an instance of a task class, or the class itself."""
+        instance: tasks.Task[..., Any] = task() if isinstance(task, type) else unwrap(task)
+        instance.name = instance.name or registry.unnamed(
+            self, type(instance).__name__, type(instance).__module__
+        )
+        taken = type(self.tasks.get(instance.name, instance)) is not type(instance)
+        if taken and instance.name not in self._borrowed:
+            registry.report_duplicate(self, instance.name, "the later one replaces the earlier")
+        vars(instance).update(options)
+        registry.prepare(instance, self)
+        self._borrowed.discard(instance.name)
+        self.tasks[instance.name] = instance
+        return instance
+
+    def gen_task_name(self, name: str, module: str | None) -> str:
+        return registry.automatic_name(self.main, name, module)
+
+    @cached_property
+    def Task(self) -> type[tasks.Task[..., Any]]:
+        """The base class of this app's tasks. Assign to it to choose another."""
+        return self.create_task_cls()
+
+    def create_task_cls(self) -> type[tasks.Task[..., Any]]:
+        return self.subclass_with_self(self.task_cls, name="Task", attribute="_app")  # type: ignore[no-any-return]
+
+    def subclass_with_self(
+        self, cls: Any, name: str | None = None, attribute: str = "app", **more: Any
+    ) -> Any:
+        base = symbol_by_name(cls)
+        attributes = {attribute: self, "__module__": base.__module__, "__doc__": base.__doc__, **more}
+        return type(name or base.__name__, (base,), attributes)
+
+    @cached_property
+    def tasks(self) -> TaskRegistry:
+        self.finalize(auto=True)
+        return self._tasks
+
+    def finalize(self, auto: bool = False) -> None:
+        """Create every task that has been defined so far."""
+        if auto:
+            self._require_finalizable()
+        self.conf.finalize()
+        with self._lock:
+            if self.finalized:
+                return
+            self.finalized = True
+            try:
+                self._create_tasks()
+            except BaseException:
+                self.finalized = False  # or a second attempt would go on without the remaining tasks
+                raise
+            self.on_after_finalize.send(sender=self)
+
+    def _create_tasks(self) -> None:
+        from potatoq.canvas import builtins
+
+        for proxy in self._pending:
+            unwrap(proxy)
+        self._pending.clear()
+        for finalizer in list(shared.finalizers):
+            finalizer(self)
+        builtins.register(self)
+        for function, options in [lent for app in list(shared.apps) if app is not self for lent in app._lent]:
+            registry.borrow(self, function, options)
+
+    def _require_finalizable(self) -> None:
+        if not (self.finalized or self.autofinalize):
+            raise RuntimeError("This app has autofinalize=False. Call app.finalize() before using its tasks.")
+
+    def autodiscover_tasks(
+        self, packages: Any = None, related_name: str | None = "tasks", force: bool = False
+    ) -> None:
+        """Import `related_name` from each package, or each Django app, when a worker starts."""
+
+        def discover() -> None:
+            names = packages() if callable(packages) else packages or self._packages_of_frameworks()
+            self.loader.autodiscover_tasks(names or (), related_name)
+
+        if force:
+            discover()
+        else:
+            self.loader.discoveries.append(discover)
+
+    def _packages_of_frameworks(self) -> Any:
+        return (
+            resolve_name("potatoq.app.django:installed_apps")()
+            if os.environ.get("DJANGO_SETTINGS_MODULE")
+            else ()
+        )
+
+    def add_periodic_task(
+        self,
+        schedule: Any,
+        sig: Any,
+        args: Any = (),
+        kwargs: Any = None,
+        name: str | None = None,
+        **opts: Any,
+    ) -> str:
+        """Add an entry to `beat_schedule`, and return its name."""
+        sig = (
+            sig.clone(args, kwargs or {})
+            if hasattr(sig, "clone")
+            else self.signature(sig.name, args, kwargs or {})
+        )
+        key = name or repr(sig)
+        entry = {
+            "schedule": schedule,
+            "task": sig.task,
+            "args": sig.args,
+            "kwargs": sig.kwargs,
+            "options": {**sig.options, **opts},
+        }
+
+        def record() -> None:
+            if name is None and self.conf.beat_schedule.get(key, entry) != entry:
+                warnings.warn(f"A second periodic task replaces {key}. Give each a name=.", stacklevel=2)
+            self.conf.beat_schedule[key] = entry
+
+        self._once_configured(record)
+        return key
+
+    # Publishing
+
+    def send_task(
+        self,
+        name: str,
+        args: Any = None,
+        kwargs: Any = None,
+        countdown: float | None = None,
+        eta: Any = None,
+        task_id: str | None = None,
+        producer: Any = None,
+        connection: Any = None,
+        router: Any = None,
+        result_cls: Any = None,
+        *,
+        task_type: Any = None,
+        route_name: str | None = None,
+        add_to_parent: bool = True,
+        publisher: Any = None,
+        **options: Any,
+    ) -> results.AsyncResult[Any]:
+        """Publish a task by its name, which this app need not know."""
+        if task_type is None:
+            if self.conf.task_always_eager:
+                warnings.warn(
+                    "task_always_eager has no effect on send_task", AlwaysEagerIgnored, stacklevel=2
+                )
+            task_type = self._tasks.get(name)
+            options = {**task_type._get_exec_options(), **options} if task_type else options
+        if countdown or eta:
+            options.update(countdown=countdown, eta=eta)
+        options = (router or self.amqp.router).route(options, route_name or name, args, kwargs, task_type)
+        ignored = options.get("ignore_result")
+        sender = self.publisher.through(producer or publisher, connection)
+        result: results.AsyncResult[Any] = (result_cls or self.AsyncResult)(
+            sender.send(name, args, kwargs, task_id or new_id(), task_type, options)
+        )
+        result.ignored = bool(ignored)
+        if add_to_parent and (parent := self.current_worker_task):
+            parent.add_trail(result)
+        return result
+
+    def signature(self, *args: Any, **kwargs: Any) -> Any:
+        from potatoq.canvas import signature
+
+        return signature(*args, **{**kwargs, "app": self})
+
+    @property
+    def current_task(self) -> Any:
+        return current.task()
+
+    @property
+    def current_worker_task(self) -> Any:
+        frame = current.frame.get()
+        while frame and frame[1].called_directly:
+            frame = frame[2]
+        return frame[0] if frame else None
+
+    @cached_property
+    def oid(self) -> str:
+        return new_id()
+
+    @property
+    def thread_oid(self) -> str:
+        """The name of this thread's queue for replies."""
+        state = self._local.__dict__
+        return state.get("oid") or state.setdefault("oid", new_id())  # type: ignore[no-any-return]
+
+    # Parts, each made when it is first used
+
+    @cached_property
+    def loader(self) -> Loader:
+        return instantiate(self.loader_cls, app=self)  # type: ignore[no-any-return]
+
+    @cached_property
+    def amqp(self) -> AMQP:
+        return instantiate(self.amqp_cls, app=self)  # type: ignore[no-any-return]
+
+    @cached_property
+    def publisher(self) -> Publisher:
+        from potatoq.app.publisher import Publisher
+
+        return Publisher(self)
+
+    @cached_property
+    def broker(self) -> Broker:
+        from potatoq.brokers import open_broker
+
+        return open_broker(connections.broker_config(self))
+
+    @cached_property
+    def codec(self) -> Codec:
+        from potatoq.protocol.serialization import Codec
+
+        return Codec(self.conf.accept_content, self.conf.task_signing_keys, self.defaults.signed_pickle_only)
+
+    @property
+    def backend(self) -> Any:
+        return self._backend
+
+    @cached_property
+    def _backend(self) -> Any:
+        return self._get_backend()
+
+    def _get_backend(self) -> Any:
+        from potatoq.backends import open_backend
+
+        return open_backend(self)
+
+    @cached_property
+    def AsyncResult(self) -> type[results.AsyncResult[Any]]:
+        return self.subclass_with_self("potatoq.result:AsyncResult")  # type: ignore[no-any-return]
+
+    @cached_property
+    def ResultSet(self) -> Any:
+        return self.subclass_with_self("potatoq.result:ResultSet")
+
+    @cached_property
+    def GroupResult(self) -> type[results.GroupResult]:
+        return self.subclass_with_self("potatoq.result:GroupResult")  # type: ignore[no-any-return]
+
+    @cached_property
+    def log(self) -> Any:
+        return instantiate(self.log_cls, app=self)
+
+    @cached_property
+    def control(self) -> Any:
+        return instantiate(self.control_cls, app=self)
+
+    @cached_property
+    def events(self) -> Any:
+        return instantiate(self.events_cls, app=self)
+
+    def select_queues(self, queues: Any = None) -> None:
+        self.amqp.queues.select(queues)
+
+    # Kombu, for apps that talk to the broker themselves
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Connection:
+        return connections.kombu_connection(self, url or connections.broker_url(self), **options)
+
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Connection:
+        return self.connection_for_write(url or self.conf.broker_read_url, **options)
+
+    def connection(self, hostname: str | None = None, **options: Any) -> Connection:
+        return self.connection_for_write(hostname, **options)
+
+    broker_connection = connection
+
+    @property
+    def pool(self) -> Any:
+        return resolve_name("kombu.pools:connections")[self.connection_for_write()]
+
+    @property
+    def producer_pool(self) -> Any:
+        return resolve_name("kombu.pools:producers")[self.connection_for_write()]
+
+    def connection_or_acquire(self, connection: Any = None, pool: bool = True) -> AbstractContextManager[Any]:
+        if connection:
+            return nullcontext(connection)
+        return self._acquire(self.pool) if pool else self.connection_for_write()
+
+    def producer_or_acquire(self, producer: Any = None) -> AbstractContextManager[Any]:
+        return nullcontext(producer) if producer else self._acquire(self.producer_pool)
+
+    def _acquire(self, pool: Any) -> AbstractContextManager[Any]:
+        return pool.acquire(block=True, timeout=self.conf.broker_pool_acquire_timeout)  # type: ignore[no-any-return]
+
+    # The process
+
+    def start(self, argv: list[str] | None = None) -> Any:
+        """Run the command line for this app."""
+        return resolve_name("potatoq.cli:start")(self, argv)
+
+    def worker_main(self, argv: list[str] | None = None) -> Any:
+        if "worker" not in (sys.argv if argv is None else argv):
+            raise ValueError(
+                "worker_main needs 'worker' among its arguments. app.start() runs other commands."
+            )
+        return self.start(argv)
+
+    def _after_fork(self) -> None:
+        self._lock, self._local = threading.RLock(), threading.local()
+        vars(self).pop("oid", None)
+        self.on_after_fork.send(sender=self)
+
+    def close(self) -> None:
+        """Drop this process's connections."""
+        shared.apps.discard(self)
+        if "broker" in vars(self):
+            self.broker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        classes = {
+            part: getattr(self, f"{part}_cls") for part in ("loader", "amqp", "events", "log", "control")
+        }
+        options = {
+            name: getattr(self, name) for name in ("main", "namespace", "fixups", "task_cls", "strict_typing")
+        }
+        source = {"config_source": self._config_source, "config_source_silent": self._config_is_optional}
+        create = partial(
+            type(self), changes=self.conf.changes, set_as_current=False, **classes, **options, **source
+        )
+        return create, (), {"home": self.home}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.main or '__main__'} at {id(self):#x}>"
+
+
+def _tell_apps_of_fork() -> None:
+    for app in list(shared.apps):
+        app._after_fork()
+
+
+os.register_at_fork(after_in_child=_tell_apps_of_fork)

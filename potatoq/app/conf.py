@@ -1,0 +1,302 @@
+"""`app.conf`: the settings of one app, read from their sources when they are asked for."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from copy import deepcopy
+from typing import Any
+
+from potatoq.app import conf_problems
+from potatoq.app.conf_names import canonical, spellings
+from potatoq.app.conf_problems import Problem, SettingWarning, Trouble
+from potatoq.app.settings import SETTINGS, Setting
+from potatoq.exceptions import ImproperlyConfigured
+
+UNSET: Any = object()
+
+# These variables beat every other source.
+_ENVIRONMENT = {
+    name: f"CELERY_{name.upper()}"
+    for name in ("broker_url", "broker_read_url", "broker_write_url", "result_backend")
+}
+# What an empty setting stands for.
+_FALLBACKS = {
+    "broker_url": "broker_host",
+    "broker_read_url": "broker_url",
+    "broker_write_url": "broker_url",
+    "task_default_exchange": "task_default_queue",
+    "task_default_routing_key": "task_default_queue",
+    "timezone": "TIME_ZONE",
+}
+
+
+class Attributes(Mapping[str, Any]):
+    """A module, a class or Django's settings, as a live mapping."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return getattr(self._owner, key, default)
+
+    def __getitem__(self, key: str) -> Any:
+        if (value := self.get(key, UNSET)) is UNSET:
+            raise KeyError(key)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in dir(self._owner) if not name.startswith("_"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Settings(MutableMapping[str, Any]):
+    """A mapping whose keys are attributes too. Writing does not load the sources; reading does.
+
+    Nothing that is read is cached, so Django's `override_settings` works as it does on Celery.
+    """
+
+    changes: dict[str, Any]
+    namespace: str | None
+    revision: int  # grows with each write, for those who derive something from the settings
+
+    def __init__(
+        self,
+        changes: Mapping[str, Any] | None = None,
+        *,
+        like_celery: bool = True,
+        namespace: str | None = None,
+        read_source: Callable[[], Mapping[str, Any]] = dict,
+        on_loaded: Callable[[], object] = lambda: None,
+        on_change: Callable[[str], object] = lambda name: None,
+    ) -> None:
+        vars(self).update(
+            changes=dict(changes or {}),
+            namespace=namespace,
+            revision=0,
+            _defaults={name: deepcopy(row.default_for(like_celery)) for name, row in SETTINGS.items()},
+            _read_source=read_source,
+            _on_loaded=on_loaded,
+            _on_change=on_change,
+            _added=[],
+            _layers=None,
+            _loading=False,
+            _lock=threading.RLock(),
+            _warned=set(),
+        )
+
+    # Reading
+
+    def __getitem__(self, key: str) -> Any:
+        name = key if key in SETTINGS else canonical(key, self.namespace)
+        if name in _ENVIRONMENT and (value := os.environ.get(_ENVIRONMENT[name])):
+            return value
+        value = self._explicit(name)
+        if value is UNSET:
+            value = self._defaults[name]
+        return self.get(_FALLBACKS[name]) if name in _FALLBACKS and not value else value
+
+    def __getattr__(self, key: str) -> Any:
+        if not key.startswith("_"):
+            try:
+                return self[key]
+            except KeyError:
+                pass
+        raise AttributeError(f"There is no setting named {key!r}.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._written_keys(), *self._defaults]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def is_explicit(self, name: str) -> bool:
+        """Whether the app chose this value, be it None or equal to the default."""
+        name = canonical(name, self.namespace)
+        return bool(os.environ.get(_ENVIRONMENT.get(name, ""))) or self._explicit(name) is not UNSET
+
+    value_set_for = is_explicit
+
+    def first(self, *keys: str) -> Any:
+        return next((value for key in keys if (value := self.get(key)) is not None), None)
+
+    def get_by_parts(self, *parts: str) -> Any:
+        return self["_".join(filter(None, parts))]
+
+    def find_value_for_key(self, name: str, namespace: str = "celery") -> Any:
+        """Return a setting that is named without its section, such as ("extended", "result")."""
+        name = name.lower()
+        in_any_section = (known for known in SETTINGS if known.partition("_")[2] == name)
+        candidates = (f"{namespace.lower()}_{name}", name, *in_any_section)
+        return self[next((known for known in candidates if known in SETTINGS), name)]
+
+    def _explicit(self, name: str) -> Any:
+        layers = self._layers or self._load()
+        keys = spellings(name, self.namespace)
+        for layer in layers:
+            for key in keys:
+                if (value := layer.get(key, UNSET)) is not UNSET:
+                    return _typed(SETTINGS[name], key, value) if name in SETTINGS else value
+        return UNSET
+
+    def _written_keys(self) -> list[str]:
+        layers = self._layers or self._load()
+        return [key for layer in layers for key in layer if isinstance(key, str)]
+
+    # Writing
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        name = canonical(key, self.namespace)
+        before = UNSET
+        if self._layers and name in SETTINGS:
+            _typed(SETTINGS[name], key, value)
+            before = self.get(name)
+        for other in spellings(name, self.namespace):  # the last write wins, however it is spelt
+            self.changes.pop(other, None)
+        self.changes[key] = value
+        if self._layers:
+            self._warn_of_mistakes({key: value})
+        # The same container may have new contents.
+        if before is UNSET or before != value or (before is value and isinstance(value, dict | list)):
+            self._changed(name)
+
+    __setattr__ = __setitem__
+
+    def __delitem__(self, key: str) -> None:
+        del self.changes[key]
+        self._changed(canonical(key, self.namespace))
+
+    def __delattr__(self, key: str) -> None:
+        if key not in self.changes:
+            raise AttributeError(key)
+        del self[key]
+
+    def clear(self) -> None:
+        """Undo all writes. The sources and the defaults stay."""
+        for key in list(self.changes):
+            del self[key]
+
+    def add_defaults(self, defaults: Any) -> None:
+        """Add a source that only writes to `conf` outrank."""
+        layer = as_mapping(defaults)
+        self._added.insert(0, layer)
+        if self._layers:
+            self._layers.insert(1, layer)
+            self._changed_all()
+
+    def _changed(self, name: str) -> None:
+        vars(self)["revision"] += 1
+        self._on_change(name)
+
+    def _changed_all(self) -> None:
+        for name in SETTINGS:
+            self._changed(name)
+
+    # Loading
+
+    @property
+    def loaded(self) -> bool:
+        return self._layers is not None
+
+    def finalize(self) -> Settings:
+        self._load()
+        return self
+
+    def reset(self, namespace: str | None) -> None:
+        """Read the source afresh at the next use."""
+        vars(self).update(namespace=namespace, _layers=None)
+        self._changed_all()
+
+    def _load(self) -> list[Mapping[str, Any]]:
+        with self._lock:
+            if self._layers is None and not self._loading:
+                self._load_sources()
+                self._warn_of_mistakes(self._written())
+                self._on_loaded()
+            # While the source is being imported, it may itself read what has been written so far.
+            return self._layers or [self.changes]
+
+    def _load_sources(self) -> None:
+        state = vars(self)
+        state["_loading"] = True
+        try:
+            source = self._read_source()
+            ours = {key.lower(): value for key, value in (source.get("POTATOQ") or {}).items()}
+            state["_layers"] = [self.changes, *self._added, *filter(None, [ours]), source]
+            for name in SETTINGS:
+                self._explicit(name)
+        except BaseException:
+            state["_layers"] = None  # the next use meets the same error, not the defaults
+            raise
+        finally:
+            state["_loading"] = False
+
+    # Reporting
+
+    def problems(self) -> list[Problem]:
+        """Return what is misspelt, outdated, unknown, without effect or refused."""
+        return [*conf_problems.of_keys(self._written(), self.namespace), *conf_problems.of_values(self)]
+
+    def refuse_unsupported(self) -> None:
+        """Raise if a worker cannot do what the settings ask for."""
+        refused = [p.message for p in conf_problems.of_values(self) if p.trouble is Trouble.REFUSED]
+        if refused:
+            raise ImproperlyConfigured(" ".join(refused))
+
+    def table(self, with_defaults: bool = False, censored: bool = True) -> dict[str, Any]:
+        """Return the settings by their current names, with secrets masked unless `censored` is false."""
+        from potatoq.utils.censor import censor
+
+        shown = {name: self[name] for name in SETTINGS if with_defaults or self.is_explicit(name)}
+        for key, value in self._written().items():
+            if canonical(key, self.namespace) not in SETTINGS:
+                shown[key] = value
+        return censor(shown) if censored else shown
+
+    def humanize(self, with_defaults: bool = False, censored: bool = True) -> str:
+        return "\n".join(f"{key}: {value!r}" for key, value in self.table(with_defaults, censored).items())
+
+    def _written(self) -> dict[str, Any]:
+        """Return the keys that seem meant for us, among all that Django or Flask keep beside them."""
+        layers = self._layers or self._load()
+        return {
+            key: value
+            for layer in reversed(layers)
+            for key in layer
+            if conf_problems.is_addressed_to_us(key, self.namespace)
+            and (conf_problems.is_data(value := layer[key]) or key in SETTINGS)
+        }
+
+    def _warn_of_mistakes(self, written: Mapping[str, Any]) -> None:
+        for problem in conf_problems.of_keys(written, self.namespace):
+            if problem.warned and problem.key not in self._warned:
+                self._warned.add(problem.key)
+                warnings.warn(problem.message, SettingWarning, stacklevel=3)
+
+    def __repr__(self) -> str:
+        return f"Settings({self.table()!r})"
+
+
+def as_mapping(source: Any) -> Mapping[str, Any]:
+    # By type: isinstance would make Django's lazy settings load.
+    return source if issubclass(type(source), Mapping) else Attributes(source)
+
+
+def _typed(setting: Setting, key: str, value: Any) -> Any:
+    if isinstance(value, str) and not value and setting.kind.from_text:
+        return UNSET  # an empty environment variable
+    try:
+        value = setting.kind.read(value)
+    except ValueError as error:
+        from potatoq.utils.censor import censor
+
+        raise ImproperlyConfigured(f"The setting {key} is {censor({key: value})[key]!r}. {error}") from None
+    # Where the default is None too, it still matters that the app chose it.
+    return UNSET if value is None and not (setting.nullable or setting.default is None) else value

@@ -1,0 +1,117 @@
+"""What is wrong with an app's settings, short of a value that cannot be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from potatoq.app.conf_names import canonical, prefix_of, spellings
+from potatoq.app.settings import INERT_TRANSPORT_OPTIONS, OLD_NAMES, SETTINGS, Fate
+from potatoq.exceptions import CeleryWarning
+
+if TYPE_CHECKING:
+    from potatoq.app.conf import Settings
+
+_SECTIONS = ("task", "worker", "result", "broker", "beat")
+
+
+class SettingWarning(CeleryWarning):
+    """A setting is misspelt, or Celery's versions disagree on what its name means."""
+
+
+class Trouble(StrEnum):
+    MISSPELT = "misspelt"
+    UNKNOWN = "unknown"  # may well be the app's own, or a library's
+    OLD_NAME = "old name"
+    NO_EFFECT = "no effect"
+    REFUSED = "refused"
+
+
+class Problem(NamedTuple):
+    trouble: Trouble
+    key: str
+    message: str  # whole sentences, which never show a value
+    warned: bool = False  # every process that loads the settings has already issued it as a warning
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def is_addressed_to_us(key: object, namespace: str | None) -> bool:
+    if not isinstance(key, str) or key.startswith("_"):
+        return False
+    return key.islower() or key in OLD_NAMES or key.startswith(("CELERY", prefix_of(namespace) or "BROKER_"))
+
+
+def is_data(value: Any) -> bool:
+    """Tell a value from the imports and helpers of a configuration module."""
+    return not (issubclass(type(value), ModuleType) or callable(value))
+
+
+def of_keys(written: Mapping[str, Any], namespace: str | None) -> Iterator[Problem]:
+    for key in written:
+        name = canonical(key, namespace)
+        if name not in SETTINGS:
+            if is_addressed_to_us(key, namespace):
+                yield _unknown(key, namespace)
+        elif key not in (name, spellings(name, namespace)[0]):
+            yield _old_name(key, name, namespace)
+
+
+def of_values(conf: Settings) -> Iterator[Problem]:
+    if conf.worker_prefetch_multiplier < 1:
+        message = "worker_prefetch_multiplier is 0, which asks for unlimited prefetch. Set it to 1 or more."
+        yield Problem(Trouble.REFUSED, "worker_prefetch_multiplier", message)
+    for name, setting in SETTINGS.items():
+        if setting.fate is Fate.WORKS or not conf.is_explicit(name):
+            continue
+        if conf[name] in (None, setting.default):
+            continue
+        if setting.fate is Fate.REFUSED:
+            yield Problem(Trouble.REFUSED, name, f"{name} is not supported. {setting.doc}")
+        else:
+            yield Problem(Trouble.NO_EFFECT, name, f"{name} has no effect. {setting.doc}")
+    for option in conf.broker_transport_options:
+        reason = (
+            "It is a setting: move it out." if option in SETTINGS else INERT_TRANSPORT_OPTIONS.get(option)
+        )
+        if reason:
+            message = f"{option} in broker_transport_options has no effect. {reason}"
+            yield Problem(Trouble.NO_EFFECT, option, message)
+
+
+def meant_by(key: str, namespace: str | None) -> str | None:
+    """Return the setting that an unknown key was probably meant to be."""
+    from difflib import get_close_matches
+
+    bare = key.removeprefix(prefix_of(namespace)).lower()
+    stems = [bare, bare.removeprefix("celery_"), bare.removeprefix("celeryd_")]
+    # A single common word, such as `url`, is more likely a helper variable than a lost section.
+    distinctive = [stem for stem in stems if "_" in stem or stem == "concurrency"]
+    guesses = [*stems, *(f"{section}_{stem}" for stem in distinctive for section in _SECTIONS)]
+    exact = next((guess for guess in guesses if guess in SETTINGS), None)
+    close = [exact] if exact else get_close_matches(stems[1], [*SETTINGS, *OLD_NAMES], 1, 0.88)
+    close = close or get_close_matches(key, OLD_NAMES, 1, 0.93)
+    return OLD_NAMES.get(close[0], close[0]) if close else None
+
+
+def _unknown(key: str, namespace: str | None) -> Problem:
+    meant = meant_by(key, namespace)
+    if meant is None:
+        return Problem(Trouble.UNKNOWN, key, f"{key} is not one of Potatoq's settings.")
+    right = meant if key.islower() else spellings(meant, namespace)[0]
+    return Problem(
+        Trouble.MISSPELT, key, f"{key} is not a setting, and is ignored. Did you mean {right}?", True
+    )
+
+
+def _old_name(key: str, name: str, namespace: str | None) -> Problem:
+    keys = spellings(name, namespace)
+    message = f"{key} is a name from before Celery 4. Write {keys[0]}."
+    if not namespace:
+        return Problem(Trouble.OLD_NAME, key, message)
+    fate = "It is obeyed here" if key in keys else "It is ignored here, as the installed Celery ignores it"
+    message += f" Under a namespace, Celery 5.7 obeys it and earlier versions ignore it. {fate}."
+    return Problem(Trouble.OLD_NAME, key, message, True)

@@ -1,0 +1,76 @@
+"""Where an app's broker is, for our own drivers and for apps that use Kombu themselves."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from potatoq.brokers.values import BrokerConfig, DeadLetterLimits
+from potatoq.utils.functional import maybe_list
+
+if TYPE_CHECKING:
+    from kombu import Connection
+
+    from potatoq.app.base import Potatoq
+
+# Kombu's arguments, and the settings that supply the parts that a URL leaves out.
+_URL_PARTS = {
+    "transport": "broker_transport",
+    "userid": "broker_user",
+    "password": "broker_password",
+    "port": "broker_port",
+    "virtual_host": "broker_vhost",
+}
+
+
+def home_of(app: Potatoq) -> Path:
+    """Return the directory of the module that is creating the app, which every process agrees on."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is app:
+        frame = frame.f_back
+    file = frame.f_globals.get("__file__")
+    return Path(file).resolve().parent if file else Path.cwd()
+
+
+def broker_url(app: Potatoq) -> str:
+    conf = app.conf
+    named = ";".join(map(str, maybe_list(conf.broker_write_url or conf.broker_read_url or [])))
+    if any(conf[setting] for setting in _URL_PARTS.values()) or (named and named == conf.broker_host):
+        return str(kombu_connection(app, named or "localhost").as_uri(include_password=True))
+    return named or app.defaults.broker_url or _sqlite_url(app)
+
+
+def _sqlite_url(app: Potatoq) -> str:
+    return f"sqlite:///{app.home / 'potatoq.sqlite3'}"
+
+
+def broker_config(app: Potatoq) -> BrokerConfig:
+    conf = app.conf
+    return BrokerConfig(
+        url=broker_url(app),
+        transport_options=conf.broker_transport_options,
+        use_ssl=conf.broker_use_ssl or None,
+        lease_seconds=conf.task_lease_seconds,
+        connect_timeout=conf.broker_connection_timeout,
+        pool_limit=conf.broker_pool_limit,
+        dead_letters=DeadLetterLimits(
+            conf.dead_letter_max_age, conf.dead_letter_max_count, conf.dead_letter_max_bytes
+        ),
+    )
+
+
+def kombu_connection(app: Potatoq, url: Any, transport_options: Any = None, **given: Any) -> Connection:
+    from kombu import Connection
+
+    conf = app.conf
+    arguments = {
+        **{argument: conf[setting] for argument, setting in _URL_PARTS.items()},
+        "ssl": conf.broker_use_ssl,
+        "connect_timeout": conf.broker_connection_timeout,
+        "login_method": conf.broker_login_method,
+        "failover_strategy": conf.broker_failover_strategy,
+        "transport_options": {**conf.broker_transport_options, **(transport_options or {})},
+        **{argument: value for argument, value in given.items() if value is not None},
+    }
+    return Connection(url, **arguments)

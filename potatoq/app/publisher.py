@@ -1,0 +1,325 @@
+"""Turning a call into a message of Celery's protocol 2, and handing that to the broker."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from potatoq import current, signals
+from potatoq.app import policies, timing
+from potatoq.app.priority import checked_rank, nearest_step
+from potatoq.brokers import open_broker
+from potatoq.brokers.outbox import open_outbox
+from potatoq.brokers.values import Outgoing, Route
+from potatoq.protocol.message import RANK_HEADER, Message
+from potatoq.utils.functional import maybe_list
+from potatoq.utils.nodenames import anon_nodename
+from potatoq.utils.reprs import bounded_repr
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.app.task import Task
+    from potatoq.brokers.contract import Broker
+
+_DELIVERY_MODES = {"transient": 1, "persistent": 2}
+# Options for Kombu's producer. Here every publish is mandatory, confirmed and bound by one deadline.
+_KOMBU_OPTIONS = frozenset({"mandatory", "immediate", "retry_policy", "confirm_timeout", "event_dispatcher"})
+
+_Queued = dict[Any, list[Outgoing]]  # by the backend that is to say QUEUED for them
+
+
+class _Gathering(NamedTuple):
+    publisher: Publisher
+    messages: list[Outgoing]
+    queued: _Queued
+
+
+_gathering: ContextVar[_Gathering | None] = ContextVar("potatoq.gathering", default=None)
+
+
+class _Defaults:
+    """The settings that every publish reads."""
+
+    def __init__(self, app: Potatoq) -> None:
+        conf = app.conf
+        self.serializer, self.compression = conf.task_serializer, conf.task_compression
+        self.timeout, self.retry = conf.task_publish_timeout, conf.task_publish_retry
+        self.delivery_mode, self.repr_levels = conf.task_default_delivery_mode, conf.task_repr_maxlevels
+        self.inherits_priority = conf.task_inherit_parent_priority
+        self.revision = conf.revision
+
+
+class Publisher:
+    def __init__(self, app: Potatoq, broker: Broker | None = None) -> None:
+        self.app, self._other_broker = app, broker
+        self._defaults = _Defaults(app)
+        self._by_url: dict[str, Publisher] = {}
+
+    @property
+    def broker(self) -> Broker:
+        return self._other_broker or self.app.broker
+
+    def through(self, producer: Any, connection: Any) -> Publisher:
+        """Return the publisher for the broker that a caller's Kombu producer or connection leads to."""
+        if producer is None and connection is None:
+            return self
+        connection = connection or producer.connection
+        if not hasattr(connection, "as_uri"):
+            raise TypeError(f"connection must be a Kombu connection, not {type(connection).__name__}.")
+        url = connection.as_uri(include_password=True)
+        if url == self.app.connection_for_write().as_uri(include_password=True):
+            return self
+        if url not in self._by_url:
+            config = replace(
+                self.app.broker.config,
+                url=url,
+                transport_options=connection.transport_options,
+                use_ssl=connection.ssl,
+            )
+            self._by_url[url] = Publisher(self.app, open_broker(config))
+        return self._by_url[url]
+
+    def send(
+        self,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        task_id: str,
+        task: Task[..., Any] | None,
+        options: dict[str, Any],
+    ) -> str:
+        """Publish one call, and return its id, or that of the task of which it is a duplicate.
+
+        `options` are routed and hold no None. Each step takes its own out, and the rest become properties.
+        """
+        if self._defaults.revision != self.app.conf.revision:
+            self._defaults = _Defaults(self.app)
+        defaults, take = self._defaults, options.pop
+        timeout, retry = take("timeout", defaults.timeout), take("retry", defaults.retry)
+        serializer, compression = (
+            take("serializer", defaults.serializer),
+            take("compression", defaults.compression),
+        )
+        body = _body(args, kwargs, options)
+        headers = self._headers(name, task_id, body, options)
+        unique = policies.take_unique_key(name, task, body, headers, options)
+        due = self._schedule(headers, options)
+        properties = self._properties(task_id, headers, options)
+        route = self.app.amqp.take_address(options)
+        if options:
+            properties.update({key: value for key, value in options.items() if key not in _KOMBU_OPTIONS})
+        if signals.before_task_publish.receivers:
+            _announce(name, body, headers, properties, route, options.get("retry_policy"))
+        data, content_type, encoding, compressed = self.app.codec.dumps(body, serializer, compression)
+        if compressed:
+            headers["compression"] = compressed
+        outgoing = Outgoing(Message(data, content_type, encoding, headers, properties), route, due, unique)
+        owner = self._dispatch(outgoing, self._backend_to_tell(task, headers), timeout, retry).get(
+            task_id, task_id
+        )
+        if signals.after_task_publish.receivers or signals.task_sent.receivers:
+            _confirm(name, body, headers, route)
+        return owner
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Gather what the block publishes, and send it in one step, unless the block raises."""
+        outer = _gathering.get()
+        if (outer and outer.publisher is self) or self._outbox_messages() is not None:
+            yield
+            return
+        with self._gather() as gathered:
+            yield
+        if gathered.messages:
+            self._publish(gathered.messages, gathered.queued, self._defaults.timeout, self._defaults.retry)
+
+    @contextmanager
+    def capture(self) -> Iterator[list[Outgoing]]:
+        """Yield a list of what the block publishes. Sending it is up to the caller."""
+        with self._gather() as gathered:
+            yield gathered.messages
+
+    @contextmanager
+    def _gather(self) -> Iterator[_Gathering]:
+        gathering = _Gathering(self, [], {})
+        previous = _gathering.set(gathering)
+        try:
+            yield gathering
+        finally:
+            _gathering.reset(previous)
+
+    def _headers(self, name: str, task_id: str, body: Any, options: dict[str, Any]) -> dict[str, Any]:
+        take, amqp, levels = options.pop, self.app.amqp, self._defaults.repr_levels
+        parent, stamped = current.request(), take("stamped_headers", None)
+        headers = {
+            "lang": "py",
+            "task": name,
+            "id": task_id,
+            "shadow": take("shadow", None),
+            "eta": None,
+            "expires": None,
+            "group": take("group_id", None),
+            "group_index": take("group_index", None),
+            "retries": take("retries", 0),
+            "timelimit": [_limit("time_limit", options), _limit("soft_time_limit", options)],
+            "root_id": take("root_id", None) or (parent and (parent.root_id or parent.id)) or task_id,
+            "parent_id": take("parent_id", None) or (parent and parent.id),
+            "argsrepr": take("argsrepr")
+            if "argsrepr" in options
+            else bounded_repr(body[0], amqp.argsrepr_maxsize, levels),
+            "kwargsrepr": take("kwargsrepr")
+            if "kwargsrepr" in options
+            else bounded_repr(body[1], amqp.kwargsrepr_maxsize, levels),
+            "origin": take("origin", None) or anon_nodename(),
+            "ignore_result": take("ignore_result", None),
+            "replaced_task_nesting": take("replaced_task_nesting", 0),
+            "stamped_headers": stamped,
+            "stamps": {stamp: take(stamp, None) for stamp in stamped} if stamped else {},
+        }
+        if "headers" in options:
+            headers.update(take("headers"))
+        return headers
+
+    def _schedule(self, headers: dict[str, Any], options: dict[str, Any]) -> float | None:
+        """Set the `eta` header, and return when the message is due if that is not yet."""
+        countdown, eta = options.pop("countdown", None), options.pop("eta", None)
+        if not (countdown or eta):
+            return None
+        headers["eta"], due = (
+            timing.after(self.app, "countdown", countdown) if countdown else timing.at(self.app, "eta", eta)
+        )
+        return due if due > time.time() else None
+
+    def _properties(self, task_id: str, headers: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        queue = options.get("queue")
+        mode = (
+            options.pop("delivery_mode", None)
+            or (queue and queue.exchange.delivery_mode)
+            or self._defaults.delivery_mode
+        )
+        properties = {
+            "correlation_id": task_id,
+            "reply_to": options.pop("reply_to", None) or self.app.thread_oid,
+            "delivery_mode": _DELIVERY_MODES.get(mode) or int(mode),
+            "priority": self._priority(headers, options),
+        }
+        if "expires" in options:
+            headers["expires"], moment = timing.expiry(self.app, options.pop("expires"))
+            properties["expiration"] = str(max(0, round((moment - time.time()) * 1000)))
+        return properties
+
+    def _priority(self, headers: dict[str, Any], options: dict[str, Any]) -> Any:
+        """Return the `priority` property, and set the rank where there is one."""
+        priority, as_received = options.pop("priority", None), options.pop("broker_priority", None)
+        if priority is None:
+            return self._inherited_priority(headers) if as_received is None else as_received
+        if not self.app.defaults.ranked_priority:
+            return priority
+        headers[RANK_HEADER] = checked_rank(priority)
+        return nearest_step(priority, self.broker.config.url)
+
+    def _inherited_priority(self, headers: dict[str, Any]) -> Any:
+        parent = current.request() if self._defaults.inherits_priority else None
+        if parent is None:
+            return 0
+        if rank := parent.get(RANK_HEADER):
+            headers[RANK_HEADER] = rank
+        return (parent.delivery_info or {}).get("priority") or 0
+
+    def _backend_to_tell(self, task: Task[..., Any] | None, headers: dict[str, Any]) -> Any:
+        """Return the backend that should say QUEUED, if any should."""
+        if headers["ignore_result"] is not False or headers["retries"] or not self.app.defaults.tracks_queued:
+            return None
+        return (task or self.app).backend
+
+    def _dispatch(self, outgoing: Outgoing, backend: Any, timeout: float, retry: bool) -> Mapping[str, str]:
+        gathering = _gathering.get()
+        if gathering and gathering.publisher is self:
+            gathering.messages.append(outgoing)
+            if backend:
+                gathering.queued.setdefault(backend, []).append(outgoing)
+            return {}
+        queued = {backend: [outgoing]} if backend else {}
+        held = self._outbox_messages()
+        if held is None:
+            return self._publish([outgoing], queued, timeout, retry)
+        _mark_queued(queued)
+        held.append(outgoing)
+        return {}
+
+    def _outbox_messages(self) -> list[Outgoing] | None:
+        outbox = open_outbox.get()
+        return outbox.messages if outbox and outbox.broker is self.broker else None
+
+    def _publish(
+        self, messages: Sequence[Outgoing], queued: _Queued, timeout: float, retry: bool
+    ) -> Mapping[str, str]:
+        duplicates = self.broker.publish(messages, timeout, retry)
+        if queued:
+            _mark_queued(queued, duplicates)
+        return duplicates
+
+
+def _mark_queued(queued: _Queued, duplicates: Container[str] = ()) -> None:
+    """Record the state. A backend never lets it replace one that a fast worker has already stored."""
+    for backend, messages in queued.items():
+        sent = [outgoing for outgoing in messages if outgoing.message.task_id not in duplicates]
+        if sent:
+            delay = max(0, max(outgoing.due or 0 for outgoing in sent) - time.time())
+            backend.mark_as_queued([outgoing.message.task_id for outgoing in sent], delay)
+
+
+def _body(args: Any, kwargs: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    args, kwargs, take = args or (), kwargs or {}, options.pop
+    if not isinstance(args, list | tuple):
+        raise TypeError(f"A task's args must be a list or tuple, not {type(args).__name__}. Write (value,).")
+    if type(kwargs) is not dict:
+        if not isinstance(kwargs, Mapping):
+            raise TypeError(f"A task's kwargs must be a mapping, not {type(kwargs).__name__}.")
+        kwargs = dict(kwargs)
+    workflow = {
+        "callbacks": maybe_list(take("link")) if "link" in options else None,
+        "errbacks": maybe_list(take("link_error")) if "link_error" in options else None,
+        "chain": take("chain", None),
+        "chord": take("chord", None),
+    }
+    return args, kwargs, workflow
+
+
+def _limit(option: str, options: dict[str, Any]) -> float | None:
+    # A worker could only dead-letter a message whose limit is not a number.
+    return policies.read_option(option, options.pop(option)) if option in options else None
+
+
+def _announce(
+    name: str, body: Any, headers: dict[str, Any], properties: dict[str, Any], route: Route, retry_policy: Any
+) -> None:
+    signals.before_task_publish.send(
+        sender=name,
+        body=body,
+        exchange=route.exchange,
+        routing_key=route.routing_key,
+        declare=list(route.declare),
+        headers=headers,
+        properties=properties,
+        retry_policy=retry_policy or {},
+    )
+
+
+def _confirm(name: str, body: Any, headers: dict[str, Any], route: Route) -> None:
+    signals.after_task_publish.send(
+        sender=name, body=body, headers=headers, exchange=route.exchange, routing_key=route.routing_key
+    )
+    signals.task_sent.send(
+        sender=name,
+        task_id=headers["id"],
+        task=name,
+        args=body[0],
+        kwargs=body[1],
+        eta=headers["eta"],
+        taskset=headers["group"],
+    )

@@ -1,0 +1,127 @@
+"""An app's tasks by name, and how a function becomes one."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from potatoq.app import policies, retries
+from potatoq.exceptions import AlreadyRegistered, CeleryWarning, ImproperlyConfigured, NotRegistered
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.app.task import Task
+
+
+class DuplicateTaskNameWarning(CeleryWarning):
+    """Two functions have the same task name, so one of them can never run."""
+
+
+class TaskRegistry(dict[str, "Task[..., Any]"]):
+    NotRegistered = NotRegistered
+
+    def __missing__(self, name: str) -> Task[..., Any]:
+        raise NotRegistered(name)
+
+    def register(self, task: Any) -> None:
+        """Add a task, or an instance of a task class, that has a name."""
+        task = task() if isinstance(task, type) else task
+        if not task.name:
+            raise ImproperlyConfigured(f"The task class {type(task).__name__} needs a `name`.")
+        prepare(task, task.app)
+        self[task.name] = task
+
+    def unregister(self, task: Any) -> None:
+        if self.pop(getattr(task, "name", task), None) is None:
+            raise NotRegistered(task)
+
+
+def automatic_name(main: str | None, name: str, module: str | None) -> str:
+    module = getattr(sys.modules.get(module or ""), "__name__", module) or "__main__"
+    return f"{main if main and module == '__main__' else module}.{name}"
+
+
+def from_function(app: Potatoq, function: Callable[..., Any], options: dict[str, Any]) -> Task[..., Any]:
+    """Return the app's task for a decorated function, creating it the first time."""
+    options = dict(options)
+    name = options.pop("name", None) or unnamed(app, function.__name__, function.__module__)
+    if name in app._borrowed:
+        app._borrowed.remove(name)
+    elif name in app._tasks:
+        if getattr(app._tasks[name], "_function", function) is not function:
+            report_duplicate(app, name, f"{function.__module__}.{function.__qualname__} is left out")
+        return app._tasks[name]
+    base = options.pop("base", None) or app.Task
+    task: Task[..., Any] = type(function.__name__, (base,), _attributes(app, name, function, options))()
+    vars(task)["__qualname__"] = getattr(function, "__qualname__", function.__name__)
+    prepare(task, app)
+    app._tasks[name] = task
+    return task
+
+
+def borrow(app: Potatoq, function: Callable[..., Any], options: dict[str, Any]) -> None:
+    """Add a task of another app, as Celery does. It gives way to one of the same name that is this app's."""
+    name = options.get("name") or app.gen_task_name(function.__name__, function.__module__)
+    if name not in app._tasks:
+        with suppress(ImproperlyConfigured):  # its own app reports that
+            app._task_from_fun(function, **options)
+            app._borrowed.add(name)
+
+
+def unnamed(app: Potatoq, name: str, module: str) -> str:
+    automatic = app.gen_task_name(name, module)
+    if app.conf.strict_names:
+        raise ImproperlyConfigured(f"strict_names is set, and {automatic} has none. Add name={automatic!r}.")
+    return automatic
+
+
+def report_duplicate(app: Potatoq, name: str, consequence: str) -> None:
+    message = f"Two tasks are named {name!r}, so {consequence}. Give one of them another name=."
+    if app.conf.strict_names:
+        raise AlreadyRegistered(message)
+    if name not in app.duplicate_names:
+        app.duplicate_names.add(name)
+        warnings.warn(message, DuplicateTaskNameWarning, stacklevel=2)
+
+
+def prepare(task: Task[..., Any], app: Potatoq) -> None:
+    task.bind(app)
+    policies.check_options(task)
+    retries.add_autoretry(task)
+
+
+def _attributes(
+    app: Potatoq, name: str, function: Callable[..., Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    bound, body = options.pop("bind", False), function
+    if options.pop("pydantic", False):
+        from potatoq.app.pydantic_tasks import Models
+
+        context = {
+            **(options.pop("pydantic_context", None) or {}),
+            "celery_app": app,
+            "celery_task_name": name,
+        }
+        strict, dump = options.pop("pydantic_strict", False), options.pop("pydantic_dump_kwargs", None) or {}
+        options["_models"] = Models(function, strict, context, dump)
+        body = options["_models"].wrapped()
+    if "store_result" in options:
+        options["ignore_result"] = not options.pop("store_result")
+    for key in ("concurrency_key", "idempotency_key"):
+        if callable(options.get(key)):
+            options[key] = staticmethod(options[key])
+    run = body if bound else staticmethod(body)
+    return {
+        "name": name,
+        "run": run,
+        "_app": app,
+        "_function": staticmethod(function),
+        "_takes_self": bound,
+        "__wrapped__": run,
+        "__doc__": function.__doc__,
+        "__module__": function.__module__,
+        **options,
+    }

@@ -1,0 +1,514 @@
+"""The task class, with the attributes, calls and hooks of Celery's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn
+
+from potatoq import current
+from potatoq.app import annotations as task_annotations
+from potatoq.app import arguments, eager, policies, retries
+from potatoq.app.conf import UNSET
+from potatoq.app.context import Context as Context
+from potatoq.app.request_stack import RequestStack
+from potatoq.app.time_limits import TimeLimits
+from potatoq.exceptions import Ignore, MaxRetriesExceededError, OperationalError, Retry
+from potatoq.result import AsyncResult as Result
+from potatoq.result import EagerResult, denied_join_result
+from potatoq.utils.functional import maybe_list
+
+if TYPE_CHECKING:
+    from typing_extensions import ParamSpec, TypeVar
+
+    from potatoq.app.base import Potatoq
+    from potatoq.brokers.values import Gate, UniqueKey
+
+    # With defaults, so that a plain `Task` passes a strict type check.
+    P = ParamSpec("P", default=...)
+    R = TypeVar("R", default=Any)
+else:
+    from typing import ParamSpec, TypeVar
+
+    P, R = ParamSpec("P"), TypeVar("R")
+
+# The attributes that are options of every call.
+_CALL_OPTIONS = (
+    *(
+        "queue",
+        "routing_key",
+        "exchange",
+        "priority",
+        "expires",
+        "serializer",
+        "delivery_mode",
+        "compression",
+    ),
+    *("time_limit", "soft_time_limit"),
+)
+
+
+class _BoundApp:
+    """`Task.app`, on the class and on its instances."""
+
+    def __get__(self, task: object, owner: type[Task[..., Any]]) -> Potatoq:
+        return owner._get_app()
+
+
+class Task(Generic[P, R]):
+    MaxRetriesExceededError = MaxRetriesExceededError
+    OperationalError = OperationalError
+
+    app = _BoundApp()
+    name: str = None  # type: ignore[assignment]
+    abstract = True
+    typing: bool | None = None  # check the arguments when the task is published
+    trail = True  # record the tasks that it publishes in `request.children`
+    throws: Iterable[type[BaseException]] = ()  # expected exceptions, logged with no traceback
+    send_events = True
+    resultrepr_maxsize = 1024
+    expires: Any = None
+
+    max_retries: int | None = 3
+    default_retry_delay: float = 180
+    autoretry_for: Iterable[type[BaseException]] = ()
+    dont_autoretry_for: Iterable[type[BaseException]] = ()
+    retry_kwargs: dict[str, Any] | None = None
+    retry_backoff: bool | float | None = None
+    retry_backoff_max: float | None = 600
+    retry_jitter = True
+
+    concurrency_limit: int | None = None
+    concurrency_key: Any = None
+    unique_for: Any = None
+    idempotency_key: Any = None
+
+    # None takes the setting. Only for the time limits does a None that is written out mean "no limit".
+    serializer: Any = None
+    priority: int | None = None
+    rate_limit: str | float | None = None
+    rate_limit_scope: str | None = None
+    time_limit: float | None = None
+    soft_time_limit: float | None = None
+    acks_late: bool | None = None
+    reject_on_worker_lost: bool | None = None
+    acks_on_failure_or_timeout: bool | None = None
+    keep_failed_arguments: bool | None = None
+    ignore_result: bool | None = None
+    track_started: bool | None = None
+    store_eager_result: bool | None = None
+    store_errors_even_if_ignored: bool | None = None
+
+    from_config: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("priority", "task_default_priority"),
+        ("rate_limit", "task_default_rate_limit"),
+        *((name, f"task_{name}") for name in ("serializer", "rate_limit_scope", "keep_failed_arguments")),
+        *(
+            (name, f"task_{name}")
+            for name in ("acks_late", "reject_on_worker_lost", "acks_on_failure_or_timeout")
+        ),
+        *((name, f"task_{name}") for name in ("ignore_result", "track_started", "store_eager_result")),
+        ("store_errors_even_if_ignored", "task_store_errors_even_if_ignored"),
+    )
+
+    _app: ClassVar[Potatoq | None] = None
+    _filled: ClassVar[dict[str, Any]]  # what binding took from the settings; each bound class has its own
+    _backend: Any = None
+    _function: Any = None  # the decorated function
+    _takes_self = False
+    _models: Any = None  # with pydantic=True
+    _orig_run: Any
+
+    # Binding to an app
+
+    @classmethod
+    def bind(cls, app: Potatoq) -> Potatoq:
+        first_time = "_filled" not in vars(cls)
+        cls._app = app
+        if first_time:
+            cls._filled = {}
+            cls._fill_from_settings(app)
+            cls.annotate()
+        cls.on_bound(app)
+        return app
+
+    @classmethod
+    def on_bound(cls, app: Potatoq) -> None:
+        """Called when the class has got its app."""
+
+    @classmethod
+    def _get_app(cls) -> Potatoq:
+        if cls._app is None:
+            return current.app()
+        return cls._app
+
+    @classmethod
+    def _fill_from_settings(cls, app: Potatoq) -> None:
+        conf = app.conf
+        filled = {name: conf[key] for name, key in cls.from_config if cls._declared(name) in (UNSET, None)}
+        if cls.typing is None:
+            filled["typing"] = app.strict_typing
+        if cls._declared("default_retry_delay") is UNSET:
+            filled["default_retry_delay"] = app.defaults.retry_base
+        for name in ("time_limit", "soft_time_limit"):
+            # The default limit stays out of messages, where it would bind Celery's workers too.
+            if cls._declared(name) is UNSET and conf.is_explicit(f"task_{name}"):
+                filled[name] = conf[f"task_{name}"]
+        for name, value in filled.items():
+            setattr(cls, name, value)
+        cls._filled = filled
+
+    @classmethod
+    def annotate(cls) -> None:
+        for name, value in task_annotations.attributes_for(cls, cls._get_app().conf.task_annotations).items():
+            if name.startswith("@"):
+                cls.add_around(name[1:], value)
+            else:
+                cls._filled.pop(name, None)
+                setattr(cls, name, value)
+
+    @classmethod
+    def add_around(cls, attr: str, around: Callable[[Any], Any]) -> None:
+        setattr(cls, attr, around(getattr(cls, attr)))
+
+    @classmethod
+    def _declared(cls, name: str) -> Any:
+        for base in cls.__mro__:
+            value = vars(base).get(name, UNSET)
+            if (
+                base is not Task
+                and value is not UNSET
+                and value is not vars(base).get("_filled", {}).get(name, UNSET)
+            ):
+                return value
+        return UNSET
+
+    def declared(self, name: str) -> Any:
+        """Return an option as the task's author wrote it, or UNSET if a setting or a default gave it."""
+        return getattr(self, name) if name in vars(self) or self._declared(name) is not UNSET else UNSET
+
+    def declared_or(self, name: str, setting: str) -> Any:
+        """Return the task's own option, or else the setting as it is now, after a worker's flags."""
+        value = self.declared(name)
+        return self.app.conf[setting] if value is UNSET or value is None else value
+
+    @property
+    def backend(self) -> Any:
+        return self.app.backend if self._backend is None else self._backend
+
+    @backend.setter
+    def backend(self, backend: Any) -> None:
+        self._backend = backend
+
+    @backend.deleter
+    def backend(self) -> None:
+        self._backend = None
+
+    # Running
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"The task class {type(self).__name__} needs a `run` method.")
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        self.push_request(args=args, kwargs=kwargs)
+        try:
+            return self.run(*args, **kwargs)  # type: ignore[no-any-return]
+        finally:
+            self.pop_request()
+
+    def _entry_point(self) -> Callable[..., Any]:
+        return self.run if type(self).__call__ is Task.__call__ else self
+
+    @property
+    def request(self) -> Context:
+        return self.request_stack.top or self._idle_request
+
+    @cached_property
+    def request_stack(self) -> RequestStack:
+        return RequestStack(self)
+
+    @cached_property
+    def _idle_request(self) -> Context:
+        return Context()
+
+    def push_request(self, *args: Any, **kwargs: Any) -> None:
+        self.request_stack.push(self.request.nested(dict(*args, **kwargs)))
+
+    def pop_request(self) -> None:
+        self.request_stack.pop()
+
+    def update_state(
+        self, task_id: str | None = None, state: str | None = None, meta: Any = None, **kwargs: Any
+    ) -> None:
+        self.backend.store_result(task_id or self.request.id, meta, state, request=self.request, **kwargs)
+
+    def add_trail(self, result: Any) -> Any:
+        if self.trail:
+            self.request.children.append(result)
+        return result
+
+    # Publishing
+
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R]:
+        return self.apply_async(args, kwargs)
+
+    def apply_async(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: str | None = None,
+        producer: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        shadow: str | None = None,
+        **options: Any,
+    ) -> Result[R]:
+        app = self._get_app()
+        if self.typing and self._function:
+            self._check_arguments(*(args or ()), **(kwargs or {}))
+        shadow = shadow or self.shadow_name(args, kwargs, options)
+        options = {**self._get_exec_options(), "ignore_result": self.ignore_result, **options}
+        if self._models and options.get("serializer") != "pickle":
+            args, kwargs = self._models.dump_arguments(args, kwargs)
+        if app.conf["task_always_eager"]:
+            return self._apply_instead(
+                args, kwargs, task_id=task_id, link=link, link_error=link_error, **options
+            )
+        return app.send_task(
+            self.name,
+            args,
+            kwargs,
+            task_id=task_id,
+            producer=producer,
+            link=link,
+            link_error=link_error,
+            result_cls=self.AsyncResult,
+            shadow=shadow,
+            task_type=self,
+            **options,
+        )
+
+    def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Publish when Django's current transaction commits, or at once if there is none."""
+        from django.db import transaction
+
+        transaction.on_commit(partial(self.delay, *args, **kwargs))
+
+    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
+        from django.db import transaction
+
+        transaction.on_commit(partial(self.apply_async, *args, **kwargs))
+
+    def apply(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        task_id: str | None = None,
+        retries: int | None = None,
+        throw: bool | None = None,
+        logfile: str | None = None,
+        loglevel: int | None = None,
+        headers: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> EagerResult[R]:
+        """Run the task here and now, and return its result as a worker would have stored it."""
+        app = self._get_app()
+        if app.defaults.apply_serializes:
+            args, kwargs = self._models.dump_arguments(args, kwargs) if self._models else (args, kwargs)
+            args, kwargs = eager.round_trip(self, args, kwargs, options.get("serializer"))
+        options.update(link=link, link_error=link_error, task_id=task_id, retries=retries)
+        options.update(logfile=logfile, loglevel=loglevel, headers=headers)
+        return eager.apply(
+            self, args, kwargs, app.conf.task_eager_propagates if throw is None else throw, options
+        )
+
+    def _apply_instead(self, args: Any, kwargs: Any, **options: Any) -> Result[R]:
+        args, kwargs = eager.round_trip(self, args, kwargs, options.get("serializer"))
+        with denied_join_result():
+            return self.apply(args, kwargs, **options)
+
+    def shadow_name(self, args: Any, kwargs: Any, options: dict[str, Any]) -> str | None:
+        """Return another name for this call in logs and monitors."""
+        return None
+
+    def AsyncResult(self, task_id: str, **kwargs: Any) -> Result[R]:
+        return self._get_app().AsyncResult(
+            task_id, backend=self._own_backend(), task_name=self.name, **kwargs
+        )
+
+    def _own_backend(self) -> Any:
+        # Not the app's, which a task that stores nothing should not have to open.
+        return self._backend if type(self).backend is Task.backend else self.backend
+
+    def _get_exec_options(self) -> dict[str, Any]:
+        return self._exec_options
+
+    @cached_property
+    def _exec_options(self) -> dict[str, Any]:
+        if self.soft_time_limit and self.time_limit and self.soft_time_limit > self.time_limit:
+            raise ValueError(
+                f"The soft_time_limit of {self.name} must be less than or equal to its time_limit."
+            )
+        return {name: value for name in _CALL_OPTIONS if (value := getattr(self, name, None)) is not None}
+
+    @cached_property
+    def _check_arguments(self) -> Callable[..., None]:
+        return arguments.checker(self._function, self._takes_self)
+
+    # Retrying
+
+    def retry(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        exc: BaseException | None = None,
+        throw: bool = True,
+        eta: Any = None,
+        countdown: float | None = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> Retry:
+        """Send the task again and raise `Retry`, or with none left, `exc` or `MaxRetriesExceededError`."""
+        ending = retries.retry(
+            self, args, kwargs, exc, max_retries, {**options, "eta": eta, "countdown": countdown}
+        )
+        if throw:
+            raise ending
+        return ending
+
+    def autoretries(self, exc: BaseException) -> bool:
+        return retries.is_automatic(self, exc)
+
+    def retry_after(self, exc: BaseException) -> NoReturn:
+        """Do what `autoretry_for` does for this exception."""
+        retries.retry_automatically(self, exc)
+
+    # Workflows
+
+    def signature(self, args: Any = None, *more: Any, **options: Any) -> Any:
+        options.setdefault("app", self.app)
+        return _canvas().signature(self, args, *more, **options)
+
+    subtask = signature
+
+    def s(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.signature(args, kwargs)
+
+    def si(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.signature(args, kwargs, immutable=True)
+
+    def signature_from_request(
+        self,
+        request: Context | None = None,
+        args: Any = None,
+        kwargs: Any = None,
+        queue: Any = None,
+        **options: Any,
+    ) -> Any:
+        request = self.request if request is None else request
+        args, kwargs = request.args if args is None else args, request.kwargs if kwargs is None else kwargs
+        given = {**options, "queue": queue} if queue else options
+        return self.signature(args, kwargs, retries.options_to_repeat(self, request, given), type=self)
+
+    subtask_from_request = signature_from_request
+
+    def chunks(self, it: Iterable[Any], n: int) -> Any:
+        return _canvas().chunks(self.s(), it, n, app=self.app)
+
+    def map(self, it: Iterable[Any]) -> Any:
+        return _canvas().xmap(self.s(), it, app=self.app)
+
+    def starmap(self, it: Iterable[Any]) -> Any:
+        return _canvas().xstarmap(self.s(), it, app=self.app)
+
+    def replace(self, sig: Any) -> Any:
+        """End this run, and let a signature take its id and its place in the workflow."""
+        from potatoq.canvas.replace import replace_task
+
+        return replace_task(self, sig)
+
+    def add_to_chord(self, sig: Any, lazy: bool = False) -> Any:
+        """Make a signature one more member of the chord that this run belongs to."""
+        from potatoq.canvas.replace import add_to_chord
+
+        return add_to_chord(self, sig, lazy)
+
+    def on_replace(self, sig: Any) -> Any:
+        request = self.request
+        if request.is_eager:
+            return sig.apply().get(disable_sync_subtasks=False)
+        with request.publishing():
+            sig.delay()
+        raise Ignore("Replaced by new task")
+
+    # What a worker asks
+
+    def time_limits(self, request: Context) -> tuple[float | None, float | None]:
+        """Return the hard and the soft limit of a run."""
+        return self._time_limits.of(request)
+
+    @cached_property
+    def _time_limits(self) -> TimeLimits:
+        return TimeLimits(self)
+
+    @property
+    def at_most_once(self) -> bool:
+        from fnmatch import fnmatchcase
+
+        globs = maybe_list(self.app.conf.task_at_most_once)
+        return not self.acks_late or any(fnmatchcase(self.name, glob) for glob in globs)
+
+    @property
+    def has_policies(self) -> bool:
+        return bool(self.rate_limit or self.concurrency_limit or self.unique_for or self.idempotency_key)
+
+    def gates(self, args: Any, kwargs: Any, rate_override: Any = None, worker_name: str = "") -> list[Gate]:
+        """Return what a run must pass. A `rate_override` of 0 lifts the task's rate limit."""
+        return policies.gates(self, args, kwargs, rate_override, worker_name)
+
+    def unique_key(self, args: Any, kwargs: Any) -> UniqueKey | None:
+        """Return the key that a run must own, or None if its producer has seen to that."""
+        return None if self.request.get(policies.UNIQUE_HEADER) else policies.unique_key(self, args, kwargs)
+
+    # Hooks, which run before the message is acknowledged
+
+    def before_start(self, task_id: str, args: Any, kwargs: Any) -> None: ...
+
+    def on_success(self, retval: Any, task_id: str, args: Any, kwargs: Any) -> None: ...
+
+    def on_retry(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: Any) -> None: ...
+
+    def on_failure(self, exc: Any, task_id: str, args: Any, kwargs: Any, einfo: Any) -> None: ...
+
+    def after_return(
+        self, status: Any, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: Any
+    ) -> None:
+        """Follows a success or a failure, but no retry."""
+
+    if not TYPE_CHECKING:  # where it would hide the class's own name
+
+        @property
+        def __name__(self):
+            return type(self).__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_task, (self.name, type(self).__module__)
+
+    def __repr__(self) -> str:
+        return f"<@task: {self.name} of {self.app.main or '__main__'}>"
+
+
+BaseTask = Task
+
+
+def _canvas() -> Any:
+    return import_module("potatoq.canvas")
+
+
+def _find_task(name: str, module: str) -> Task[..., Any]:
+    if name not in current.app().tasks:
+        import_module(module)
+    return current.app().tasks[name]
