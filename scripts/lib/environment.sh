@@ -19,8 +19,8 @@ use_environment() {
         echo "Installing Potatoq and the '$1' dependencies into .venv-$1 ..."
         "$python" -m venv --clear "$directory" ||
             die "Could not create a virtual environment. On Debian, run: sudo apt-get install python3-venv"
-        "$directory/bin/python" -m pip install --quiet 'pip>=25.1' # the first with --group
-        "$directory/bin/python" -m pip install --quiet --editable '.[postgres]' --group "$1"
+        "$directory/bin/python" -m pip install -qq 'pip>=25.1' # the first with --group
+        "$directory/bin/python" -m pip install -qq --editable '.[postgres]' --group "$1"
         echo "$wanted" >"$directory/built-from"
     fi
     export VIRTUAL_ENV=$directory PATH=$directory/bin:$PATH

@@ -176,7 +176,9 @@ class RedisServer(Server):
     def client(self, db: int = 0) -> "redis.Redis":
         import redis
 
-        return self._resources.enter_context(redis.Redis.from_url(self.url(db)))
+        client = redis.Redis.from_url(self.url(db))
+        self._resources.callback(client.close)
+        return client
 
     def fresh_url(self) -> str:
         return self.url(self._flushed(self._free.popleft()))
