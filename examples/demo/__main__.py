@@ -1,0 +1,120 @@
+"""Send work from real Celery, kill one of two workers in mid-run, and count what finished."""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import celery
+
+from examples.demo import shop
+from tests.support.install import ensure_installed
+from tests.support.processes import Process, Processes
+from tests.support.servers import RedisServer, Server
+from tests.support.wait import happens, until
+
+ORDERS = 100
+SLOTS = 4
+BROKERS: dict[str, type[Server]] = {"redis": RedisServer}
+
+
+class Orders:
+    """The tasks that were sent, and what the result backend says of them."""
+
+    def __init__(self) -> None:
+        self.ids = [shop.ship.delay(order).id for order in range(ORDERS)]
+
+    def results(self) -> list[dict[str, Any]]:
+        return [shop.app.backend.get_task_meta(task_id) for task_id in self.ids]
+
+    def missing(self) -> list[int]:
+        return [n for n, meta in enumerate(self.results()) if meta["result"] != f"order {n} shipped"]
+
+    def finished(self) -> int:
+        return ORDERS - len(self.missing())
+
+    def running_on(self, worker: Process) -> list[int]:
+        started = {n: meta["result"] for n, meta in enumerate(self.results()) if meta["status"] == "STARTED"}
+        return [n for n, where in started.items() if where["hostname"].startswith(f"{worker.name}@")]
+
+
+def main() -> int:
+    options = parse_arguments()
+    with ExitStack() as stack:
+        url = start_broker(options.broker, stack)
+        settings = {"CELERY_BROKER_URL": url, "CELERY_RESULT_BACKEND": url}
+        os.environ.update(settings)
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        processes = stack.enter_context(Processes(directory, settings))
+        try:
+            return run(processes, options.worker, options.timeout)
+        except TimeoutError as error:
+            sys.exit(f"{processes.logs()}\n{error}")
+
+
+def run(processes: Processes, program: str, timeout: float) -> int:
+    orders = Orders()
+    print(f"2. Real Celery {celery.__version__} sent {ORDERS} orders to an app that imports only celery.")
+
+    print(f"3. Starting two workers: {program} -A examples.demo.shop worker -c {SLOTS}")
+    _, victim = (start_worker(processes, program, name) for name in ("survivor", "victim"))
+    until(lambda: orders.finished() >= ORDERS // 5, 60, "the workers to ship the first orders")
+
+    interrupted = until(lambda: kill_if_busy(victim, orders), 60, "the victim to take an order")
+    print(f"4. Killed one with SIGKILL after {orders.finished()} orders, in the middle of {interrupted}.")
+
+    print("5. Counting results while the other carries on ...")
+    killed = time.monotonic()
+    happens(lambda: not orders.missing(), timeout)
+    if missing := orders.missing():
+        print(f"\n{ORDERS - len(missing)} of {ORDERS} orders shipped. MISSING after {timeout:g} s: {missing}")
+        return 1
+    print(f"\n{ORDERS} of {ORDERS} orders shipped, {time.monotonic() - killed:.0f} s after the kill.")
+    print("None was lost. To see Celery's own workers in the same spot: scripts/demo --worker celery")
+    return 0
+
+
+def start_broker(broker: str, stack: ExitStack) -> str:
+    if broker not in BROKERS:
+        print("1. Using your server.")
+        return broker
+    ensure_installed(BROKERS[broker])
+    server = stack.enter_context(BROKERS[broker]())
+    print(f"1. Started a throwaway {server.package} on port {server.port}.")
+    return server.fresh_url()
+
+
+def start_worker(processes: Processes, program: str, name: str) -> Process:
+    flags = ("-c", str(SLOTS), "-n", f"{name}@%h")
+    return processes.start(program, "-A", "examples.demo.shop", "worker", *flags, name=name)
+
+
+def kill_if_busy(worker: Process, orders: Orders) -> list[int]:
+    """Kill the worker if it is in the middle of some orders, and return those."""
+    if not orders.running_on(worker):
+        return []
+    worker.signal_all(signal.SIGSTOP)  # so that it finishes none between the look and the kill
+    running = orders.running_on(worker)
+    worker.signal_all(signal.SIGKILL if running else signal.SIGCONT)
+    return running
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts/demo", description=__doc__)
+    brokers = f"{', '.join(BROKERS)} for a throwaway server, or the redis:// URL of one of yours"
+    parser.add_argument("--broker", default="redis", help=f"{brokers} (default: %(default)s)")
+    parser.add_argument("--worker", choices=["potatoq", "celery"], default="potatoq")
+    parser.add_argument("--timeout", type=float, default=35, help="seconds to wait after the kill")
+    options = parser.parse_args()
+    if options.broker not in BROKERS and not options.broker.startswith(("redis://", "rediss://")):
+        parser.error(f"--broker takes {brokers}")
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main())
