@@ -1,0 +1,76 @@
+"""Who is measured: each one's app in peers/, its worker's command, and what it guarantees."""
+
+import json
+from dataclasses import dataclass, field, replace
+
+PROCESSES = 2
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    app: str  # a module with `send(count)`, and for the rows that need them `send_group(count)` and `call()`
+    worker: str
+    guarantee: str
+    server: str = "redis"
+    launcher: str = ""  # what its producer's command starts with
+    definition: str = ""  # source that imports it and defines an app, if importing `app` will not do
+    env: dict[str, str] = field(default_factory=dict, hash=False)
+
+
+CELERY_APP = "benchmarks.peers.celery_app"
+DEFINITION = "from {} import Celery; Celery('bench', broker='redis://localhost').task(name='noop')(lambda: 0)"
+SAFE_CELERY = {"task_acks_late": True, "task_reject_on_worker_lost": True, "worker_prefetch_multiplier": 1}
+
+POTATOQ = Contestant(
+    "potatoq",
+    CELERY_APP,
+    f"potatoq -A {CELERY_APP} worker -c {PROCESSES}",
+    "acks after the task, under a renewed 30 s lease; holds only what it is running",
+    launcher="potatoq run --",
+    definition=DEFINITION.format("potatoq"),
+)
+POTATOQ_BATCHED = replace(
+    POTATOQ,
+    name="potatoq-batched",
+    worker=f"{POTATOQ.worker} --prefetch-multiplier 32 --ack-batch 32",
+    guarantee="loses nothing, but a crash can rerun up to 32 finished tasks per process",
+)
+CELERY = Contestant(
+    "celery",
+    CELERY_APP,
+    f"celery -A {CELERY_APP} worker -c {PROCESSES}",
+    "acks before the task, so a crash loses what was running",
+    definition=DEFINITION.format("celery"),
+)
+CELERY_TUNED = replace(
+    CELERY,
+    name="celery-tuned",
+    guarantee="acks after the task, with prefetch 1; a dead worker's tasks return after an hour",
+    env={"BENCH_SETTINGS": json.dumps(SAFE_CELERY)},
+)
+DRAMATIQ = Contestant(
+    "dramatiq",
+    "benchmarks.peers.dramatiq_app",
+    f"dramatiq benchmarks.peers.dramatiq_app --processes {PROCESSES}",
+    "acks after the task; prefetches 100; a dead worker's tasks return some time after 60 s of silence",
+    env={"dramatiq_queue_prefetch": "100"},  # drains faster than the default of 16
+)
+TASKIQ = Contestant(
+    "taskiq",
+    "benchmarks.peers.taskiq_app",
+    f"taskiq worker benchmarks.peers.taskiq_app:broker --workers {PROCESSES} --log-level WARNING",
+    "acks after the task; reads 100 at a time; a task that is unacked for 10 minutes is run again",
+)
+CEILING = Contestant(
+    "ceiling",
+    "benchmarks.peers.bare_loop",
+    f"python -m benchmarks.peers.bare_loop {PROCESSES} 1",
+    "not a task queue: one round trip per task under a lease, which nothing renews or recovers",
+)
+CEILING_BATCHED = replace(
+    CEILING,
+    name="ceiling-batched",
+    worker=f"python -m benchmarks.peers.bare_loop {PROCESSES} 32",
+    guarantee="the same loop, with one round trip per 32 tasks",
+)

@@ -1,0 +1,57 @@
+"""Times one contestant's producer, in a process of its own, and prints the figures as JSON.
+
+Run as `python -m benchmarks.producer APP ACTION COUNT SECONDS`.
+"""
+
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from types import ModuleType
+
+STRIDE = 100
+
+
+def timed(function: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - began
+
+
+def fill(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
+    """Send `count` tasks one by one, or as many as `seconds` allow."""
+    app.send(1)  # connects
+    sent, elapsed = 0, 0.0
+    while sent < count and elapsed < seconds:
+        elapsed += timed(app.send, STRIDE)
+        sent += STRIDE
+    return {"sent": sent + 1, "rate": sent / elapsed}
+
+
+def group(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
+    app.send(1)
+    return {"sent": count + 1, "rate": count / timed(app.send_group, count)}
+
+
+def calls(app: ModuleType, count: int, seconds: float) -> list[float]:
+    """Time `count` round trips, or as many as `seconds` allow, each to a worker that has gone idle."""
+    for _ in range(5):  # waits for the worker to start, and warms its processes
+        app.call()
+    durations: list[float] = []
+    deadline = time.monotonic() + seconds
+    while len(durations) < count and time.monotonic() < deadline:
+        time.sleep(0.005)
+        durations.append(timed(app.call))
+    return durations
+
+
+ACTIONS: dict[str, Callable[[ModuleType, int, float], object]] = {
+    "fill": fill,
+    "group": group,
+    "calls": calls,
+}
+
+if __name__ == "__main__":
+    module, action, count, seconds = sys.argv[1:]
+    print(json.dumps(ACTIONS[action](importlib.import_module(module), int(count), float(seconds))))

@@ -1,0 +1,98 @@
+"""The rows of the table: what each measures, on whom, and the ratios that Potatoq aims for."""
+
+from dataclasses import dataclass
+
+from benchmarks.contestants import (
+    CEILING,
+    CEILING_BATCHED,
+    CELERY,
+    CELERY_TUNED,
+    DRAMATIQ,
+    POTATOQ,
+    POTATOQ_BATCHED,
+    TASKIQ,
+    Contestant,
+)
+from benchmarks.experiments import Experiment, backlog, backlog_with_results, definition, group, round_trips
+
+
+@dataclass(frozen=True)
+class Target:
+    """Potatoq's figure over the best of the rivals' should be this ratio, or better."""
+
+    ratio: float
+    rivals: tuple[Contestant, ...]
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    unit: str
+    experiment: Experiment
+    figure: str
+    contestants: tuple[Contestant, ...]  # Potatoq is the first
+    targets: tuple[Target, ...] = ()
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.unit.endswith("/s")
+
+    def essential(self) -> tuple[Contestant, ...]:
+        """Return the contestants without whom a target cannot be judged."""
+        rivals = {rival for target in self.targets for rival in target.rivals}
+        return (self.contestants[0], *(each for each in self.contestants[1:] if each in rivals))
+
+
+def of_celery(ratio: float) -> tuple[Target, ...]:
+    return (Target(ratio, (CELERY,)),)
+
+
+OTHERS = (DRAMATIQ, TASKIQ)
+QUEUES = (POTATOQ, CELERY, CELERY_TUNED, *OTHERS)
+PRODUCERS = (POTATOQ, CELERY, *OTHERS)
+
+ROWS = {
+    "drain": Row(
+        "Draining a backlog",
+        "tasks/s",
+        backlog,
+        "drained_per_second",
+        (*QUEUES, CEILING),
+        (*of_celery(8), Target(1.5, OTHERS), Target(0.6, (CEILING,))),
+    ),
+    "results": Row(
+        "Draining, with results stored",
+        "tasks/s",
+        backlog_with_results,
+        "drained_per_second",
+        QUEUES,
+        of_celery(8),
+    ),
+    "batched": Row(
+        "Draining, with prefetch and acks in batches of 32",
+        "tasks/s",
+        backlog,
+        "drained_per_second",
+        (POTATOQ_BATCHED, CELERY, CEILING_BATCHED),
+        of_celery(25),
+    ),
+    "delay": Row(
+        ".delay() in a loop",
+        "tasks/s",
+        backlog,
+        "sent_per_second",
+        PRODUCERS,
+        (*of_celery(5), Target(1, OTHERS)),
+    ),
+    "group": Row(
+        "Sending a group", "tasks/s", group, "sent_per_second", (POTATOQ, CELERY, DRAMATIQ), of_celery(15)
+    ),
+    "latency": Row(".delay().get(), median", "ms", round_trips, "median_ms", QUEUES, of_celery(0.5)),
+    "latency-p99": Row(
+        ".delay().get(), 99th percentile", "ms", round_trips, "p99_ms", QUEUES, of_celery(0.5)
+    ),
+    "memory": Row("Memory of the whole worker (PSS)", "MB", backlog, "megabytes", QUEUES, of_celery(0.6)),
+    "import": Row("Importing and defining an app", "ms", definition, "ms", PRODUCERS, of_celery(1)),
+    "start": Row("From start to the first task", "ms", backlog, "first_task_ms", QUEUES, of_celery(0.5)),
+    "server-cpu": Row("The server's CPU time per task", "µs", backlog, "server_cpu_us", (*QUEUES, CEILING)),
+}
