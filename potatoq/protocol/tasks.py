@@ -52,7 +52,7 @@ def read_call(message: Message, codec: Codec) -> Call:
 
 def header_fields(message: Message) -> dict[str, Any]:
     """Return what can be known of a task whose body is unreadable."""
-    fields = {**message.headers, "args": (), "kwargs": {}, "retries": 0, "timelimit": None}
+    fields: dict[str, Any] = {**message.headers, "args": (), "kwargs": {}, "retries": 0, "timelimit": None}
     _add_properties(fields, message.properties)
     return fields
 

@@ -14,7 +14,7 @@ class WorkerOptions:
     exclude_queues: Sequence[str] = ()
     include: Sequence[str] = ()
     autoscale: tuple[int, int] | None = None  # the least and the most slots
-    loglevel: int | str = "WARNING"
+    loglevel: int | str | None = None  # None leaves a configured root logger as it is
     logfile: str | None = None
     no_color: bool = False
     quiet: bool = False

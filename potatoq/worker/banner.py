@@ -1,0 +1,81 @@
+"""What a worker says about itself as it starts."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from potatoq import __version__
+from potatoq.app.conf_problems import Problem, Trouble
+from potatoq.app.context import Context
+from potatoq.utils.printable import inert, mask_passwords
+
+if TYPE_CHECKING:
+    from potatoq.app.task import Task
+    from potatoq.worker.supervisor import Supervisor
+
+
+def banner(worker: Supervisor) -> str:
+    app = worker.app
+    tasks = [task for name, task in sorted(app.tasks.items()) if not name.startswith("celery.")]
+    listed = logging.getLogger("celery.worker").isEnabledFor(logging.INFO)
+    sections = {
+        "app": [f"{app.main or '__main__'}, with {_count(len(tasks), 'task')}"],
+        "broker": [mask_passwords(app.broker.config.url)],
+        "results": [app.backend.as_uri() if app.backend.enabled else "not stored"],
+        "queues": [
+            ", ".join(crew.queues) + (f" ({crew.size} slots)" if crew.name else "") for crew in worker.crews
+        ],
+        "concurrency": [f"{worker.pool.size} (prefork): {worker.concurrency_reason}"],
+        "delivery": list(_delivery(worker)),
+        "changes": list(_changes_from_celery(worker, tasks)) if app.defaults.like_celery else [],
+        "settings": [problem.message for problem in app.conf.problems() if _is_news(problem)],
+        "tasks": [task.name for task in tasks] if listed else [],
+    }
+    lines = [f"Potatoq {__version__}: {worker.hostname}"]
+    for title, entries in sections.items():
+        lines += (f"  {'' if number else title:<12} {inert(entry)}" for number, entry in enumerate(entries))
+    return "\n".join(lines) + "\n"
+
+
+def _delivery(worker: Supervisor) -> Iterator[str]:
+    rules = worker.rules
+    yield f"late ack, {rules.lease_seconds:g} s leases, a dead letter after {rules.max_deliveries} deliveries"
+    if rules.at_most_once:
+        yield f"never run twice: {_count(len(rules.at_most_once), 'task')}"
+    if rules.prefetch > 1:
+        yield f"each slot claims up to {rules.prefetch} messages at a time"
+    elif (worker.app.conf.worker_prefetch_multiplier or 1) > 1 and rules.at_most_once:
+        yield "prefetch has no effect, because some tasks must not run twice"
+    if rules.ack_batch > 1:
+        batch = min(rules.ack_batch, rules.prefetch)
+        yield (
+            f"batched acks: a crash can rerun {batch} finished tasks in each slot"
+            if batch > 1
+            else ("batched acks have no effect without prefetch")
+        )
+
+
+def _changes_from_celery(worker: Supervisor, tasks: list[Task[..., Any]]) -> Iterator[str]:
+    conf = worker.app.conf
+    twice = [task for task in tasks if task.declared("acks_late") is not True and not task.at_most_once]
+    if twice and not conf.is_explicit("task_acks_late"):
+        yield f"{_count(len(twice), 'task')} may now run twice after a crash (see --at-most-once)"
+    if not conf.is_explicit("task_time_limit"):
+        limited = [task for task in tasks if task.time_limits(Context())[0] == conf.task_time_limit]
+        if limited:
+            limit = conf.task_time_limit
+            yield f"{_count(len(limited), 'task')} will now stop at {limit:g} s (see --time-limit)"
+    shared = [task for task in tasks if task.rate_limit and task.rate_limit_scope != "worker"]
+    if shared and not conf.worker_disable_rate_limits:
+        rates = ", ".join(f"{task.name} {task.rate_limit}" for task in shared)
+        yield f"rate limits now hold for the whole cluster: {rates} (see --rate-limit-scope)"
+
+
+def _is_news(problem: Problem) -> bool:
+    return not problem.warned and problem.trouble is not Trouble.UNKNOWN  # libraries add keys of their own
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

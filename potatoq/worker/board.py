@@ -1,0 +1,106 @@
+"""The memory that a supervisor shares with its slots, so that a busy slot never has to report."""
+
+import mmap
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# A board's cells. Each is one aligned word with one writer at a time, so none is ever seen torn.
+# A slot numbers its deliveries; these four numbers describe all that it may hold.
+FIRST = 0  # the oldest that is not yet settled
+BEGUN = 1  # the newest that it has started on; later ones are only prefetched
+LAST = 2  # the newest that it may have claimed, written before the claim is sent
+ACTIVE = 3  # the one that it is working on, or 0
+CLAIMED_AT = 4  # this and the other times are `time.monotonic()`; a deadline of 0 is none
+STARTED_AT = 5
+SOFT_DEADLINE = 6
+HARD_DEADLINE = 7
+AT_MOST_ONCE = 8
+IDLE = 9  # the slot is blocked until it is woken
+# Written by the supervisor.
+STOP = 10  # settle what is begun, then exit
+CANCELLED = 11  # the delivery whose run must end
+_CELLS = 12
+
+_ID_BYTES = 256
+
+
+class Run(NamedTuple):
+    """What a slot was working on when its board was read."""
+
+    serial: int
+    task_id: str
+    started_at: float
+    soft_deadline: float
+    hard_deadline: float
+    at_most_once: bool
+
+
+class Board:
+    def __init__(self, task_types: int) -> None:
+        numbers = 8 * (_CELLS + task_types)
+        memory = memoryview(mmap.mmap(-1, numbers + _ID_BYTES))
+        self.cells = memory[: 8 * _CELLS].cast("d")
+        self.runs_by_task = memory[8 * _CELLS : numbers].cast("q")
+        self._id = memory[numbers:]
+        self.cells[FIRST] = 1
+
+    def write_id(self, task_id: str) -> None:
+        encoded = task_id.encode(errors="replace")[: _ID_BYTES - 1] + b"\0"
+        self._id[: len(encoded)] = encoded
+
+    def serials(self, lowest: int, highest: int) -> range:
+        """Return the delivery numbers from one cell's value to another's."""
+        return range(int(self.cells[lowest]), int(self.cells[highest]) + 1)
+
+    def run(self) -> Run | None:
+        cells = self.cells
+        while serial := cells[ACTIVE]:
+            run = Run(
+                int(serial),
+                bytes(self._id).partition(b"\0")[0].decode(errors="replace"),
+                cells[STARTED_AT],
+                cells[SOFT_DEADLINE],
+                cells[HARD_DEADLINE],
+                bool(cells[AT_MOST_ONCE]),
+            )
+            if cells[ACTIVE] == serial:
+                return run
+        return None
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What operators can change while a worker runs."""
+
+    queues: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by crew
+    time_limits: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    rate_limits: Mapping[str, str] = field(default_factory=dict)
+    task_events: bool = False
+
+
+class Bulletin:
+    """The current orders. Posting never waits for a slot, and checking costs a slot one comparison."""
+
+    _CAPACITY = 4 * 2**20  # address space only: pages that are never written cost nothing
+
+    def __init__(self) -> None:
+        memory = memoryview(mmap.mmap(-1, self._CAPACITY))
+        self.edition = memory[:8].cast("q")  # [0] is odd while a post is under way
+        self._text = memory[8:]
+        self.post(Orders())
+
+    def post(self, orders: Orders) -> None:
+        text = pickle.dumps(orders)
+        self.edition[0] += 1
+        self._text[:8] = len(text).to_bytes(8)
+        self._text[8 : 8 + len(text)] = text
+        self.edition[0] += 1
+
+    def read(self) -> tuple[int, Orders]:
+        while True:
+            edition = self.edition[0]
+            text = bytes(self._text[8 : 8 + int.from_bytes(self._text[:8])])
+            if edition % 2 == 0 and self.edition[0] == edition:
+                return edition, pickle.loads(text)

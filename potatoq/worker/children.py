@@ -1,0 +1,156 @@
+"""The processes, or threads, in which slots run."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn, Protocol
+
+from potatoq.worker import system
+
+# The supervisor acts on these. A service manager may send them to every process at once.
+CONTROL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+# Tells a slot to look at its board: a soft limit has passed, or its run is cancelled.
+ATTENTION_SIGNAL = signal.SIGUSR1
+SLOT_SIGNALS = (*CONTROL_SIGNALS, ATTENTION_SIGNAL)
+
+
+class Child(Protocol):
+    pid: int
+
+    def exit_code(self) -> int | None:
+        """Return None while it runs, and a signal's negated number if one killed it."""
+
+    def signal_if(self, number: int, condition: Callable[[], bool]) -> bool:
+        """Send a signal if a condition on the child's board holds at that very moment."""
+
+    def kill_descendants(self) -> None: ...
+
+
+class ChildProcess:
+    """A forked process. It leads a process group, so that what its tasks start can end with it."""
+
+    def __init__(self, main: Callable[[], int]) -> None:
+        parent = os.getpid()
+        self._exit_code: int | None = None
+        # The slot unblocks these once its own handlers are in place.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SLOT_SIGNALS)
+        try:
+            with _log_streams_at_rest() as in_child:
+                self.pid = os.fork()
+                if not self.pid:
+                    in_child()
+                    _run_and_exit(main, parent)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def exit_code(self) -> int | None:
+        self._poll(os.WNOHANG)
+        return self._exit_code
+
+    def signal_if(self, number: int, condition: Callable[[], bool]) -> bool:
+        # A stopped slot cannot move on to its next task between the check and the signal.
+        if not condition() or not self._stop():
+            return False
+        try:
+            if holds := condition():
+                os.kill(self.pid, number)
+            return holds
+        finally:
+            os.kill(self.pid, signal.SIGCONT)
+
+    def kill_descendants(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def _stop(self) -> bool:
+        """Stop the process, and return False if it has ended."""
+        if self.exit_code() is not None:
+            return False
+        os.kill(self.pid, signal.SIGSTOP)
+        # One that is deep in the kernel stops late, but runs none of its own code before it does.
+        deadline = time.monotonic() + 0.1
+        while not self._poll(os.WNOHANG | os.WUNTRACED) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return self._exit_code is None
+
+    def _poll(self, options: int) -> bool:
+        if self._exit_code is not None:
+            return True
+        try:
+            pid, status = os.waitpid(self.pid, options)
+        except ChildProcessError:  # the app reaped it
+            pid, status = self.pid, 1 << 8
+        if pid and not os.WIFSTOPPED(status):
+            self._exit_code = os.waitstatus_to_exitcode(status)
+        return bool(pid)
+
+
+class ChildThread:
+    """A thread of the supervisor's own process, for tests. Nothing can interrupt it."""
+
+    def __init__(self, main: Callable[[], int]) -> None:
+        self.pid = os.getpid()
+        self._exit_code: int | None = None
+        threading.Thread(target=self._run, args=(main,), name="potatoq-slot", daemon=True).start()
+
+    def _run(self, main: Callable[[], int]) -> None:
+        self._exit_code = _exit_code_of(main)
+
+    def exit_code(self) -> int | None:
+        return self._exit_code
+
+    def signal_if(self, number: int, condition: Callable[[], bool]) -> bool:
+        if number == signal.SIGKILL and condition():
+            # The thread is abandoned. Its token is taken away, so it can finish nothing.
+            self._exit_code = -number
+            return True
+        return False
+
+    def kill_descendants(self) -> None:
+        pass
+
+
+@contextmanager
+def _log_streams_at_rest() -> Iterator[Callable[[], object]]:
+    """Keep other threads out of log streams, whose locks a child would inherit held for good."""
+    with ExitStack() as locks:
+        for reference in list(logging._handlerList):  # type: ignore[attr-defined]
+            handler = reference()
+            if (
+                isinstance(handler, logging.StreamHandler)
+                and handler.lock
+                and handler.lock.acquire(timeout=1)
+            ):
+                locks.callback(handler.lock.release)
+        yield locks.pop_all  # in the child, logging has made new locks
+
+
+def _run_and_exit(main: Callable[[], int], parent: int) -> NoReturn:
+    code = 1
+    try:
+        system.die_with(parent)
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        code = _exit_code_of(main)
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)
+
+
+def _exit_code_of(main: Callable[[], int]) -> int:
+    try:
+        return main()
+    except SystemExit as request:
+        return request.code if isinstance(request.code, int) else 1
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+        return 1

@@ -1,0 +1,64 @@
+"""A worker on threads of the calling process, for tests and `memory://`."""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from potatoq import signals
+from potatoq.worker import startup
+from potatoq.worker.children import Child, ChildThread
+from potatoq.worker.options import WorkerOptions
+from potatoq.worker.slot_process import run_in_thread
+from potatoq.worker.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.worker.seat import Seat
+
+
+class EmbeddedWorker:
+    """Runs the app's tasks for the length of a `with` block, with one slot unless told otherwise.
+
+    A thread cannot be interrupted. Soft time limits have no effect here, and at a hard limit or a
+    lost lease the task's outcome is discarded while its code runs on.
+    """
+
+    def __init__(self, app: Potatoq, options: WorkerOptions | None = None) -> None:
+        options = options or WorkerOptions()
+        if not app.conf.worker_concurrency:
+            options = replace(options, settings={"worker_concurrency": 1, **options.settings})
+        self.app = app
+        self.supervisor = Supervisor(app, options, _start_thread)
+        self.hostname = self.supervisor.hostname
+        self._exit: Future[int] = Future()
+
+    def __enter__(self) -> Self:
+        startup.load_app(self.supervisor)
+        self.supervisor.prepare()
+        self.app.broker.check()  # a test should fail, not wait, when its broker is missing
+        threading.Thread(target=self._run, name="potatoq-worker", daemon=True).start()
+        while not self.supervisor.ready.wait(0.05):
+            if self._exit.done():
+                self._exit.result()
+                break
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.supervisor.stop(self.app.conf.worker_shutdown_timeout)
+        self._exit.result()
+        signals.worker_shutdown.send(sender=self.supervisor)
+
+    def _run(self) -> None:
+        self.app.set_current()
+        try:
+            self._exit.set_result(self.supervisor.run())
+        except BaseException as error:
+            self._exit.set_exception(error)
+
+
+def _start_thread(worker: Supervisor, seat: Seat) -> Child:
+    return ChildThread(partial(run_in_thread, worker, seat))

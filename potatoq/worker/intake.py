@@ -1,0 +1,195 @@
+"""What becomes of a delivery: whether it runs, waits, or ends unrun."""
+
+from __future__ import annotations
+
+import difflib
+from typing import TYPE_CHECKING, Any
+
+from kombu.exceptions import ContentDisallowed
+
+from potatoq import current, signals, states
+from potatoq.app.context import Context
+from potatoq.brokers.values import NOTHING_REVOKED, Delivery, Interruption, Park, Settlement
+from potatoq.exceptions import (
+    InvalidTaskError,
+    NotRegistered,
+    Retry,
+    SecurityError,
+    TimeLimitExceeded,
+    WorkerLostError,
+)
+from potatoq.protocol.message import Message, UnreadableMessage
+from potatoq.protocol.stamps import stamp_keys
+from potatoq.protocol.tasks import Call, header_fields, read_call
+from potatoq.worker import reporting
+from potatoq.worker.attempt import Attempt
+from potatoq.worker.execution import execute
+from potatoq.worker.outcomes import Failed, Outcome, Reason, Retrying, Revoked, Succeeded
+from potatoq.worker.request import Request
+from potatoq.worker.settlement import bury_unread, settle
+
+if TYPE_CHECKING:
+    from potatoq.app.task import Task
+    from potatoq.worker.slot import Slot
+
+
+def handle(slot: Slot, delivery: Delivery) -> Settlement | None:
+    """Return how a delivery ends, or None if a gate has taken it off our hands."""
+    if delivery.interrupted_runs > slot.rules.max_deliveries + 1:
+        # Even failing it without its hooks has killed a process, so it must not be looked at again.
+        return bury_unread(slot, delivery, Reason.WORKER_LOST, "reading it kills the process")
+    try:
+        message = slot.broker.decode(delivery.raw)
+    except UnreadableMessage as error:
+        return bury_unread(slot, delivery, Reason.UNDECODABLE, str(error))
+    try:
+        call = read_call(message, slot.codec)
+    except Exception as error:  # a serializer that the app registered can raise anything
+        return _refuse(slot, delivery, message, error)
+    attempt = Attempt(slot, delivery, message, _request(slot, delivery, call.fields), call.name)
+    if attempt.task is None:
+        return _handle_call(attempt, call)
+    outer = current.frame.set((attempt.task, attempt.request, None))
+    try:
+        return _handle_call(attempt, call)
+    finally:
+        current.frame.reset(outer)
+
+
+def _request(slot: Slot, delivery: Delivery, fields: dict[str, Any]) -> Context:
+    fields.update(slot.request_fields)
+    if delivery.interrupted_runs:
+        fields["delivery_info"]["redelivered"] = True
+    return Context.adopt(fields)
+
+
+def _handle_call(attempt: Attempt, call: Call) -> Settlement | None:
+    delivery, task = attempt.delivery, attempt.task
+    if outcome := _outcome_without_running(attempt, call):
+        return settle(attempt, outcome)
+    if call.eta and call.eta > delivery.claimed_at and not delivery.expedited:
+        # Before the name is looked up: the task may well be deployed by the time it is due.
+        reporting.parked(attempt)
+        return Settlement(delivery, Park(call.eta, attempt.message))
+    if task is None:
+        return settle(attempt, _unknown_task(attempt))
+    if task.has_policies or attempt.slot.orders.rate_limits:
+        try:
+            if _is_duplicate(attempt, task):
+                return settle(attempt, Revoked("duplicate"))
+            if not _passes_gates(attempt, task):
+                return None
+        except Exception as error:  # the app's own key function, given these arguments
+            return settle(attempt, Failed(error))
+    if signals.task_received.receivers:
+        signals.task_received.send(sender=attempt.slot.worker, request=Request(attempt))
+    return execute(attempt, task)
+
+
+def _outcome_without_running(attempt: Attempt, call: Call) -> Outcome | None:
+    delivery = attempt.delivery
+    if call.fields["delivery_info"]["redelivered"] and (success := _stored_success(attempt)):
+        return success
+    if delivery.interruption is Interruption.TERMINATED:
+        return Revoked("terminated")
+    if delivery.unrevoked != NOTHING_REVOKED and _is_revoked(attempt, call):
+        return Revoked("revoked")
+    if delivery.interruption and attempt.task and (verdict := _judge_interruption(attempt, attempt.task)):
+        return verdict
+    if call.expires and call.expires <= delivery.claimed_at:
+        return Revoked("expired")
+    return None
+
+
+def _stored_success(attempt: Attempt) -> Succeeded | None:
+    if not (attempt.backend.enabled and attempt.backend.persistent):
+        return None
+    record = attempt.patiently("read a result", lambda: attempt.backend.get_task_meta(attempt.request.id))
+    return Succeeded(record["result"], already_stored=True) if record["status"] == states.SUCCESS else None
+
+
+def _is_revoked(attempt: Attempt, call: Call) -> bool:
+    keys = stamp_keys(call.fields.get("stamps"))
+    if call.id != attempt.delivery.unrevoked:
+        keys.append(call.id)
+    state = attempt.slot.broker.state
+    return bool(keys) and attempt.patiently("look for a revoke", lambda: state.any_revoked(keys))
+
+
+def _judge_interruption(attempt: Attempt, task: Task[..., Any]) -> Outcome | None:
+    """Return how a task ends whose last run was cut short, or None to run it again."""
+    cause, runs = attempt.delivery.interruption, attempt.delivery.interrupted_runs
+    if cause is Interruption.TIME_LIMIT:
+        return _after_time_limit(attempt, task)
+    if task.name in attempt.slot.rules.at_most_once:
+        error = WorkerLostError("The run was interrupted, and this task must not run twice.")
+        return Failed(error, Reason.INTERRUPTED)
+    if cause is Interruption.WORKER_LOST and task.reject_on_worker_lost is False:
+        error = WorkerLostError("The task's process died, and reject_on_worker_lost is off.")
+        return Failed(error, Reason.WORKER_LOST)
+    if runs >= attempt.slot.rules.max_deliveries:
+        if runs > attempt.slot.rules.max_deliveries:
+            attempt.task = None  # a process died in its failure hooks too
+        error = WorkerLostError(f"The task's process or worker was lost in each of {runs} deliveries.")
+        return Failed(error, Reason.WORKER_LOST)
+    return None
+
+
+def _after_time_limit(attempt: Attempt, task: Task[..., Any]) -> Outcome:
+    error = TimeLimitExceeded(task.time_limits(attempt.request)[0])
+    try:
+        if task.autoretries(error):
+            task.retry_after(error)
+    except Retry as retry:
+        return Retrying(retry)
+    except Exception as last:
+        return Failed(last, Reason.TIME_LIMIT)
+    return Failed(error, Reason.TIME_LIMIT)
+
+
+def _is_duplicate(attempt: Attempt, task: Task[..., Any]) -> bool:
+    request, state = attempt.request, attempt.slot.broker.state
+    unique = None if request.retries else task.unique_key(request.args, request.kwargs)
+    if unique is None:
+        return False
+    owner = attempt.patiently("take a unique key", lambda: state.reserve(unique, request.id))
+    return bool(owner != request.id)
+
+
+def _passes_gates(attempt: Attempt, task: Task[..., Any]) -> bool:
+    slot, request = attempt.slot, attempt.request
+    gates = task.gates(request.args, request.kwargs, slot.orders.rate_limits.get(task.name), slot.hostname)
+    if not gates:
+        return True
+    return attempt.patiently(
+        "pass a limit", lambda: slot.lane.admit(attempt.delivery, attempt.message, gates)
+    )
+
+
+def _unknown_task(attempt: Attempt) -> Failed:
+    error = NotRegistered(attempt.name)
+    closest = difflib.get_close_matches(attempt.name[:200], list(attempt.slot.tasks), n=3)
+    hint = f"The closest names are {', '.join(closest)}." if closest else "No registered name is close."
+    signals.task_unknown.send(
+        sender=attempt.slot.worker,
+        message=attempt.message,
+        exc=error,
+        name=attempt.name,
+        id=attempt.request.id,
+    )
+    detail = f"This worker has no such task. {hint} Import its module, then run `potatoq failed retry`."
+    return Failed(error, Reason.UNKNOWN_TASK, detail)
+
+
+def _refuse(slot: Slot, delivery: Delivery, message: Message, error: Exception) -> Settlement:
+    """End a task whose body cannot be read, and tell its caller if the headers say who that is."""
+    signals.task_rejected.send(sender=slot.worker, message=message, exc=error)
+    refused = isinstance(error, ContentDisallowed | SecurityError)
+    reason = Reason.REFUSED_CONTENT if refused else Reason.UNDECODABLE
+    fields = header_fields(message)
+    if not (isinstance(fields.get("id"), str) and isinstance(fields.get("task"), str)):
+        return bury_unread(slot, delivery, reason, str(error))
+    attempt = Attempt(slot, delivery, message, _request(slot, delivery, fields), fields["task"])
+    attempt.task = None  # its hooks expect arguments
+    failure = InvalidTaskError(str(error)) if isinstance(error, UnreadableMessage) else error
+    return settle(attempt, Failed(failure, reason))

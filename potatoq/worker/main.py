@@ -1,0 +1,113 @@
+"""A worker that owns its process: logging, the banner, and the signals that stop it."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from functools import partial
+from typing import TYPE_CHECKING
+
+from potatoq import signals
+from potatoq.worker import startup
+from potatoq.worker.banner import banner
+from potatoq.worker.children import CONTROL_SIGNALS, Child, ChildProcess
+from potatoq.worker.pipes import Doorbell
+from potatoq.worker.slot_process import run_in_process
+from potatoq.worker.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.worker.options import WorkerOptions
+    from potatoq.worker.seat import Seat
+
+logger = logging.getLogger("celery.worker")
+
+
+def run_worker(app: Potatoq, options: WorkerOptions) -> int:
+    """Run a prefork worker until a signal stops it, and return its exit code."""
+    worker = Supervisor(app, options, _fork_slot)
+    startup.load_app(worker)
+    conf = app.conf
+    app.log.setup(
+        options.loglevel,
+        options.logfile,
+        redirect_stdouts=conf.worker_redirect_stdouts,
+        redirect_level=conf.worker_redirect_stdouts_level,
+        colorize=False if options.no_color else None,
+        hostname=worker.hostname,
+    )
+    signals.celeryd_after_setup.send(sender=worker.hostname, instance=worker, conf=conf)
+    worker.prepare()
+    if not options.quiet:
+        print(banner(worker), file=sys.__stdout__, flush=True)
+    shutdown = _Shutdown(worker)
+    gc.freeze()  # a collection in a slot would otherwise copy every page that it shares with us
+    try:
+        return worker.run()
+    finally:
+        shutdown.finish()
+
+
+def _fork_slot(worker: Supervisor, seat: Seat) -> Child:
+    return ChildProcess(partial(run_in_process, worker, seat))
+
+
+class _Shutdown:
+    """Turns signals into orders to stop.
+
+    SIGTERM and SIGINT give tasks `worker_shutdown_timeout` to finish. SIGQUIT, or SIGINT again, gives
+    them none, and one more of either also ends the tasks that must not run twice. SIGHUP is SIGTERM
+    followed by a new start.
+    """
+
+    def __init__(self, worker: Supervisor) -> None:
+        self._worker, self._cold, self._restart = worker, False, False
+        self._notes = Doorbell()
+        self._handlers: list[threading.Thread] = []
+        for number in CONTROL_SIGNALS:
+            signal.signal(number, lambda number, _: self._notes.ring(signal.Signals(number).name))
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(worker.doorbell.writer, warn_on_full_buffer=False)
+        threading.Thread(target=self._listen, name="potatoq-signals", daemon=True).start()
+
+    def finish(self) -> None:
+        for thread in self._handlers:
+            thread.join(timeout=10)
+        signals.worker_shutdown.send(sender=self._worker)
+        if self._restart:
+            atexit.register(os.execv, sys.executable, sys.orig_argv)
+
+    def _listen(self) -> None:
+        while True:
+            for name in self._notes.wait():
+                self._act(name)
+
+    def _act(self, name: str) -> None:
+        worker, conf = self._worker, self._worker.app.conf
+        first = not worker.stopping.is_set()
+        if name == "SIGTERM" and os.environ.get("REMAP_SIGTERM") == "SIGQUIT":
+            name = "SIGQUIT"
+        # On a terminal, SIGHUP means that the terminal has gone.
+        self._restart = name == "SIGHUP" and (first or self._restart) and not _STARTED_ON_A_TERMINAL
+        cold = name == "SIGQUIT" or (name == "SIGINT" and not first)
+        if cold:
+            timeout = 0 if self._cold else conf.worker_soft_shutdown_timeout or 0
+        else:
+            timeout = conf.worker_shutdown_timeout
+        patience = "as long as they need" if timeout is None else f"{timeout:g} s"
+        logger.warning("%s: shutting down. Running tasks get %s to finish.", name, patience)
+        details = {"sender": worker.hostname, "sig": name, "how": "Cold" if cold else "Warm", "exitcode": 0}
+        self._handlers.append(
+            threading.Thread(target=signals.worker_shutting_down.send, kwargs=details, daemon=True)
+        )
+        self._handlers[-1].start()
+        worker.stop(timeout, spare_at_most_once=not (cold and self._cold))
+        self._cold |= cold
+
+
+_STARTED_ON_A_TERMINAL = os.isatty(1)

@@ -1,0 +1,72 @@
+"""A worker's settings, checked and worked out once."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from potatoq.exceptions import ImproperlyConfigured
+from potatoq.worker import system
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+
+_MEMORY = re.compile(r"(\d+(?:\.\d+)?)\s*(%|[kmg]i?b?)?", re.IGNORECASE)
+_UNITS = {"k": 2**10, "m": 2**20, "g": 2**30}
+
+
+@dataclass(frozen=True)
+class Rules:
+    lease_seconds: float
+    max_deliveries: int
+    prefetch: int
+    prefetch_seconds: float  # how long a message may wait in a slot before others may have it
+    ack_batch: int
+    max_tasks: float
+    max_memory: int | None
+    at_most_once: frozenset[str]
+    task_numbers: Mapping[str, int]  # each task's place among a board's counters
+
+    @classmethod
+    def of(cls, app: Potatoq, slots: int) -> Rules:
+        conf = app.conf
+        at_most_once = frozenset(name for name, task in app.tasks.items() if task.at_most_once)
+        # After a crash nobody can tell a prefetched message from a started one, and a task that
+        # must not run twice would be dead-lettered without having run.
+        single = at_most_once or conf.worker_disable_prefetch
+        return cls(
+            lease_seconds=conf.task_lease_seconds,
+            max_deliveries=conf.task_max_deliveries,
+            prefetch=1 if single else conf.worker_prefetch_multiplier or 1,
+            prefetch_seconds=min(1.0, conf.task_lease_seconds / 3),
+            ack_batch=conf.worker_ack_batch,
+            max_tasks=conf.worker_max_tasks_per_child or math.inf,
+            max_memory=memory_bytes(conf.worker_max_memory_per_child, slots),
+            at_most_once=at_most_once,
+            task_numbers={name: number for number, name in enumerate(app.tasks)},
+        )
+
+
+def default_concurrency() -> tuple[int, str]:
+    """Return a number of slots, and how it was chosen."""
+    cpus, quota = system.usable_cpus(), system.cpu_quota()
+    if quota is not None and math.ceil(quota) < cpus:
+        return math.ceil(quota), f"the container's quota of {quota:g} CPUs, of {cpus} on the machine"
+    return cpus, "one for each CPU that this process may use"
+
+
+def memory_bytes(limit: float | str | None, slots: int) -> int | None:
+    """Read a slot's memory limit. A bare number is KiB, as on Celery."""
+    if not limit:
+        return None
+    match = _MEMORY.fullmatch(str(limit).strip())
+    if not match:
+        raise ImproperlyConfigured(
+            f"worker_max_memory_per_child is {limit!r}. Give KiB as a number, a size such as '512MB', "
+            "or a share of the container's memory such as '80%'."
+        )
+    amount, unit = float(match[1]), (match[2] or "k")[0].lower()
+    return int(system.memory_limit() * amount / 100 / slots if unit == "%" else amount * _UNITS[unit])

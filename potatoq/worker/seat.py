@@ -1,0 +1,140 @@
+"""A slot as its supervisor sees it: a process, a board, and the limits to enforce on it."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from potatoq.brokers.values import Interruption
+from potatoq.worker.board import AT_MOST_ONCE, BEGUN, CANCELLED, CLAIMED_AT, FIRST, LAST, STOP, Board, Run
+from potatoq.worker.children import ATTENTION_SIGNAL, Child
+from potatoq.worker.pipes import Doorbell
+from potatoq.worker.reporting import printable
+
+if TYPE_CHECKING:
+    from potatoq.worker.crew import Crew
+
+logger = logging.getLogger("celery.worker")
+
+# How long a cancelled run may take over its `finally` blocks before it is killed.
+GRACE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Why the supervisor ended a run."""
+
+    serial: int
+    cause: Interruption | None  # None hands the message back uncounted
+    kill_at: float | None
+
+
+class Seat:
+    child: Child
+
+    def __init__(self, crew: Crew, number: int, index: int, task_types: int) -> None:
+        self.crew = crew
+        self.number = number  # never used again in this worker
+        self.index = index  # the lowest that is free, for the names of log files
+        self.name = f"{crew.consumer_name}.{number}"
+        self.board, self.doorbell, self.lane = Board(task_types), Doorbell(), crew.consumer.lane()
+        self.born_at = self.busy_at = time.monotonic()
+        self.verdict: Verdict | None = None
+        self._warned = 0  # the last delivery that was told of its soft limit
+        self._relieved = 0  # the last delivery that was taken back unstarted
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self.board.cells[STOP])
+
+    def token(self, serial: int) -> str:
+        return f"{self.name}:{serial}"
+
+    def tokens(self) -> list[str]:
+        return [self.token(serial) for serial in self.board.serials(FIRST, LAST)]
+
+    def stop(self) -> None:
+        """Let the slot finish its task, and then exit."""
+        self.board.cells[STOP] = 1
+        self.doorbell.ring()
+
+    def enforce_limits(self, now: float) -> float | None:
+        """Act on the deadlines that have passed, and return the next one."""
+        run = self.board.run()
+        if run is None:
+            return None
+        self.busy_at = now
+        verdict = self._verdict_on(run)
+        if verdict and verdict.kill_at and verdict.kill_at <= now:
+            self._signal(run, signal.SIGKILL)
+        elif 0 < run.hard_deadline <= now:
+            self._kill_at_hard_limit(run)
+        elif 0 < run.soft_deadline <= now and self._warned != run.serial:
+            self._warned = run.serial
+            if self._signal(run, ATTENTION_SIGNAL):
+                logger.warning("Soft time limit exceeded for task %s", printable(run.task_id))
+        return min((limit for limit in (run.soft_deadline, run.hard_deadline) if limit > now), default=None)
+
+    def cancel(self, run: Run, why: str, cause: Interruption | None = None) -> None:
+        """Unwind a run, and kill it if it will not go."""
+        earlier = self._verdict_on(run)
+        if earlier and earlier.kill_at:
+            return
+        kill_at = time.monotonic() + GRACE_SECONDS
+        self.verdict = Verdict(run.serial, earlier.cause if earlier else cause, kill_at)
+        self.board.cells[CANCELLED] = run.serial
+        logger.warning("Cancelling task %s: %s.", printable(run.task_id), why)
+        self._signal(run, ATTENTION_SIGNAL)
+
+    def terminate(self, run: Run, number: int) -> bool:
+        """Send a run the signal that a revoke names. A task with a handler of its own may survive it."""
+        self.verdict = Verdict(run.serial, Interruption.TERMINATED, None)
+        if number != ATTENTION_SIGNAL:  # which raises the soft limit's exception, as on Celery
+            self.board.cells[CANCELLED] = run.serial
+        return self._signal(run, number)
+
+    def stale_prefetch(self, now: float, patience: float) -> list[str]:
+        """Return, once, the tokens that have waited too long behind a slow task."""
+        run, cells = self.board.run(), self.board.cells
+        waiting = self.board.serials(BEGUN, LAST)[1:]
+        if not (run and waiting and now - cells[CLAIMED_AT] > patience) or waiting[-1] == self._relieved:
+            return []
+        if self.board.run() != run:
+            return []
+        self._relieved = waiting[-1]
+        return [self.token(serial) for serial in waiting]
+
+    def remains(self) -> tuple[list[tuple[str, Interruption]], list[str]]:
+        """Once the process has ended, return the runs to count and the tokens to hand back."""
+        counted, uncounted = [], []
+        for serial in self.board.serials(FIRST, LAST):
+            cause = Interruption.WORKER_LOST if serial <= self.board.cells[BEGUN] else None
+            if self.verdict and self.verdict.serial == serial:
+                # A cancel can cross the start of a task that must not run twice.
+                protected = self.board.cells[AT_MOST_ONCE] and serial == self.board.cells[BEGUN]
+                cause = self.verdict.cause or (Interruption.WORKER_LOST if protected else None)
+            if cause:
+                counted.append((self.token(serial), cause))
+            else:
+                uncounted.append(self.token(serial))
+        return counted, uncounted
+
+    def _verdict_on(self, run: Run) -> Verdict | None:
+        return self.verdict if self.verdict and self.verdict.serial == run.serial else None
+
+    def _kill_at_hard_limit(self, run: Run) -> None:
+        # The whole run is compared, since a slot that waits out an outage lifts its deadline.
+        if self.child.signal_if(signal.SIGKILL, lambda: self.board.run() == run):
+            logger.error("Hard time limit exceeded for task %s", printable(run.task_id))
+            earlier = self._verdict_on(run)
+            self.verdict = earlier or Verdict(run.serial, Interruption.TIME_LIMIT, None)
+
+    def _signal(self, run: Run, number: int) -> bool:
+        def still_running() -> bool:
+            now = self.board.run()
+            return now is not None and now.serial == run.serial
+
+        return self.child.signal_if(number, still_running)

@@ -1,0 +1,229 @@
+"""The one path that every outcome takes, so that results, workflows, hooks and dead letters agree."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from potatoq import signals, states
+from potatoq.brokers.outbox import open_outbox
+from potatoq.brokers.values import DeadLetter, Delivery, Park, Settlement
+from potatoq.canvas import continuation
+from potatoq.exceptions import TaskRevokedError
+from potatoq.protocol.failures import ExceptionInfo
+from potatoq.protocol.ids import new_id
+from potatoq.worker import reporting
+from potatoq.worker.outcomes import Failed, Ignored, Outcome, Reason, Requeued, Retrying, Revoked, Succeeded
+
+if TYPE_CHECKING:
+    from potatoq.app.task import Task
+    from potatoq.worker.attempt import Attempt
+    from potatoq.worker.slot import Slot
+
+logger = logging.getLogger("celery.app.trace")
+
+_ERROR_CHARACTERS = 2_000
+_TRACEBACK_CHARACTERS = 20_000
+_NEVER_RAN_TO_END = frozenset(Reason) - {Reason.FAILED, Reason.REJECTED}
+
+
+def settle(attempt: Attempt, outcome: Outcome, ran: bool = False) -> Settlement:
+    """Record an outcome, tell the app's hooks, and return what the broker must do.
+
+    Records stay in the outbox until the hooks have run, because apps commit their work in hooks: a
+    success that was stored first would let a redelivery skip a commit that never happened.
+    """
+    outcome = _record(attempt, outcome)
+    if attempt.task is not None:
+        _call_hooks(attempt, attempt.task, outcome, ran)
+    outbox = attempt.outbox
+    for write in outbox.before_finish:
+        attempt.patiently("store a result", write)
+    reporting.ended(attempt, outcome)
+    if outbox.after_finish:
+        attempt.slot.after_finish[attempt.delivery.token] = outbox.after_finish
+    return Settlement(attempt.delivery, _fate(attempt, outcome), outbox.messages, outbox.results)
+
+
+def bury_unread(slot: Slot, delivery: Delivery, reason: Reason, problem: str) -> Settlement:
+    """End a message that does not even say which task it is."""
+    letter = DeadLetter(
+        id=new_id(),
+        queue=delivery.queue,
+        raw=delivery.raw,
+        reason=reason,
+        failed_at=delivery.claimed_at,
+        ran_to_end=False,
+        error=problem[:_ERROR_CHARACTERS],
+        deliveries=delivery.interrupted_runs,
+        worker=slot.hostname,
+    )
+    reporting.buried_unread(letter)
+    return Settlement(delivery, letter)
+
+
+def _record(attempt: Attempt, outcome: Outcome) -> Outcome:
+    """Put the result and the workflow's next steps in the outbox. Return the outcome that stands."""
+    request = attempt.request
+    in_workflow = bool(request.chain or request.callbacks or request.chord or request.errbacks)
+    if (
+        not in_workflow
+        and (attempt.ignores_result or not attempt.backend.enabled)
+        and type(outcome) is Succeeded
+    ):
+        return outcome
+    try:
+        attempt.patiently("record an outcome", lambda: _record_once(attempt, outcome, in_workflow))
+    except Exception as error:
+        if isinstance(outcome, Succeeded):  # as when the value cannot be serialized
+            return _record(attempt, Failed(error))
+        logger.exception("The outcome of task %r could not be recorded.", request.id)
+    return outcome
+
+
+def _record_once(attempt: Attempt, outcome: Outcome, in_workflow: bool) -> None:
+    outbox = attempt.outbox
+    mark, outer = outbox.mark(), open_outbox.set(outbox)
+    try:
+        match outcome:
+            case Succeeded():
+                _record_success(attempt, outcome, in_workflow)
+            case Failed(error):
+                _record_ending(attempt, states.FAILURE, error, outcome.info, in_workflow)
+            case Revoked(why):
+                _record_ending(attempt, states.REVOKED, TaskRevokedError(why), None, in_workflow)
+            case Retrying(retry) if _stores_errors(attempt):
+                _store(attempt, states.RETRY, retry.exc, outcome.info)
+    except BaseException:
+        outbox.rewind(mark)
+        raise
+    finally:
+        open_outbox.reset(outer)
+
+
+def _record_success(attempt: Attempt, outcome: Succeeded, in_workflow: bool) -> None:
+    # The next steps come first, so that the record lists them as its children.
+    if in_workflow:
+        continuation.on_success(attempt.task, attempt.request, outcome.value)
+    if not outcome.already_stored and (not attempt.ignores_result or attempt.request.chord):
+        _store(attempt, states.SUCCESS, outcome.value, None)
+
+
+def _record_ending(
+    attempt: Attempt, state: str, error: BaseException, info: ExceptionInfo | None, in_workflow: bool
+) -> None:
+    if _stores_errors(attempt):
+        _store(attempt, state, error, info)
+    if in_workflow:
+        continuation.on_failure(attempt.slot.app, attempt.request, error, info, state)
+
+
+def _stores_errors(attempt: Attempt) -> bool:
+    always = attempt.task is not None and attempt.task.store_errors_even_if_ignored
+    return bool(always or attempt.request.chord or not attempt.ignores_result)
+
+
+def _store(attempt: Attempt, state: str, value: Any, info: ExceptionInfo | None) -> None:
+    request = attempt.request
+    attempt.backend.store_result(request.id, value, state, info and info.traceback, request=request)
+
+
+def _call_hooks(attempt: Attempt, task: Task[..., Any], outcome: Outcome, ran: bool) -> None:
+    """Call the task's hooks and send its signals, in Celery's order."""
+    request = attempt.request
+    call = request.id, request.args, request.kwargs
+    value: Any
+    match outcome:
+        case Succeeded(value):
+            if outcome.already_stored:
+                return
+            state = states.SUCCESS
+            _guarded(task.on_success, value, *call)
+            if signals.task_success.receivers:
+                signals.task_success.send(sender=task, result=value, runtime=attempt.runtime)
+            _guarded(task.after_return, state, value, *call, None)
+        case Failed(value):
+            state = states.REJECTED if outcome.reason is Reason.REJECTED else states.FAILURE
+            _call_failure_hooks(attempt, task, outcome)
+        case Retrying(value):
+            state = states.RETRY
+            _guarded(task.on_retry, value.exc, *call, outcome.info)
+            signals.task_retry.send(sender=task, request=request, reason=value, einfo=outcome.info)
+        case Requeued(value):
+            state = states.REJECTED
+        case Ignored(value):
+            state = states.IGNORED
+        case Revoked(why):
+            signals.task_revoked.send(
+                sender=task,
+                request=request,
+                terminated=why == "terminated",
+                signum=outcome.signum,
+                expired=why == "expired",
+            )
+            return
+    if ran and signals.task_postrun.receivers:
+        signals.task_postrun.send(
+            sender=task, task_id=call[0], task=task, args=call[1], kwargs=call[2], retval=value, state=state
+        )
+
+
+def _call_failure_hooks(attempt: Attempt, task: Task[..., Any], failure: Failed) -> None:
+    request, error, info = attempt.request, failure.error, failure.info
+    call = request.id, request.args, request.kwargs
+    rejected = failure.reason is Reason.REJECTED  # Celery sends the signal for these, and calls no hook
+    if not rejected:
+        _guarded(task.on_failure, error, *call, info)
+    signals.task_failure.send(
+        sender=task,
+        task_id=request.id,
+        exception=error,
+        args=request.args,
+        kwargs=request.kwargs,
+        traceback=error.__traceback__,
+        einfo=info,
+    )
+    if not rejected:
+        _guarded(task.after_return, states.FAILURE, error, *call, None)
+
+
+def _guarded(hook: Callable[..., object], *arguments: Any) -> None:
+    try:
+        hook(*arguments)
+    except Exception:
+        logger.exception("The hook %s raised. The task's outcome stands.", getattr(hook, "__qualname__", "?"))
+
+
+def _fate(attempt: Attempt, outcome: Outcome) -> Park | DeadLetter | None:
+    if isinstance(outcome, Failed):
+        return _dead_letter(attempt, outcome)
+    if isinstance(outcome, Requeued):
+        return Park(attempt.delivery.claimed_at, attempt.message)
+    return None
+
+
+def _dead_letter(attempt: Attempt, failure: Failed) -> DeadLetter:
+    delivery, task = attempt.delivery, attempt.slot.tasks.get(attempt.name)
+    ran_to_end = failure.reason not in _NEVER_RAN_TO_END
+    return DeadLetter(
+        id=new_id(),
+        queue=delivery.queue,
+        raw=delivery.raw if task is None or task.keep_failed_arguments else b"",
+        reason=failure.reason,
+        failed_at=delivery.claimed_at + attempt.runtime,
+        ran_to_end=ran_to_end,
+        task_id=attempt.request.id,
+        task=attempt.name,
+        error_type=type(failure.error).__name__,
+        error=(failure.detail or reporting.describe(failure.error))[:_ERROR_CHARACTERS],
+        traceback=_abridged(failure.info.traceback),
+        deliveries=delivery.interrupted_runs + ran_to_end,
+        retries=attempt.request.retries,
+        worker=attempt.slot.hostname,
+    )
+
+
+def _abridged(traceback: str) -> str:
+    half = _TRACEBACK_CHARACTERS // 2
+    return traceback if len(traceback) <= 2 * half else f"{traceback[:half]}\n...\n{traceback[-half:]}"

@@ -1,0 +1,97 @@
+"""From an app and some flags to a worker that is connected."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from potatoq import signals
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
+from potatoq.utils.nodenames import worker_direct
+from potatoq.worker.crew import Crew
+from potatoq.worker.outages import Backoff
+from potatoq.worker.rules import default_concurrency
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.worker.options import WorkerOptions
+    from potatoq.worker.supervisor import Supervisor
+
+logger = logging.getLogger("celery.worker")
+
+
+def load_app(worker: Supervisor) -> None:
+    """Import the tasks and choose the queues, with Celery's start-up signals in Celery's order."""
+    app, options = worker.app, worker.options
+    app.conf.update(options.settings)
+    app.loader.import_default_modules()
+    for module in options.include:
+        app.loader.import_task_module(module)
+    signals.celeryd_init.send(
+        sender=worker.hostname, instance=worker, conf=app.conf, options=dict(options.flags)
+    )
+    app.conf.refuse_unsupported()
+    app.finalize()
+    try:
+        app.amqp.queues.select(list(options.queues))
+        app.amqp.queues.deselect(list(options.exclude_queues))
+    except KeyError as error:
+        raise ImproperlyConfigured(
+            f"The queue {error.args[0]!r} is not in task_queues. "
+            "Add it, or turn on task_create_missing_queues."
+        ) from None
+    if app.conf.worker_direct:
+        app.amqp.queues.select_add(worker_direct(worker.hostname))
+    signals.worker_init.send(sender=worker)
+
+
+def crews_for(app: Potatoq, options: WorkerOptions) -> tuple[list[Crew], str]:
+    """Return the crews, and how the size of the shared one was chosen."""
+    queues = dict(app.amqp.queues.consume_from)
+    crews = [
+        Crew(name, app.broker, [queues.pop(name)], slots)
+        for name, slots in options.queues.items()
+        if slots and name in queues
+    ]
+    if crews and not queues:
+        return crews, "as -Q says"
+    if options.autoscale:
+        size, reason = max(options.autoscale[0], 1), "autoscaling from {} to {}".format(*options.autoscale)
+    elif isinstance(app.conf.worker_concurrency, int) and app.conf.worker_concurrency:
+        size, reason = app.conf.worker_concurrency, "as configured"
+    else:
+        size, reason = default_concurrency()
+    return [Crew("", app.broker, list(queues.values()), size), *crews], reason
+
+
+def connect(worker: Supervisor) -> bool:
+    """Wait for the broker. Return False if the worker was stopped first."""
+
+    def check() -> None:
+        for warning in worker.app.broker.check():
+            logger.warning("%s", warning)
+        for queue in (name for crew in worker.crews for name in crew.queues) if worker.options.purge else ():
+            logger.warning(
+                "Purged %d messages from queue %r.", worker.app.broker.inspection.purge(queue), queue
+            )
+
+    return until_connected(worker, check)
+
+
+def until_connected(worker: Supervisor, step: Callable[[], None]) -> bool:
+    conf, backoff = worker.app.conf, Backoff("reach the broker", longest=10)
+    retry = conf.broker_connection_retry_on_startup
+    retry = conf.broker_connection_retry if retry is None else retry
+    limit = conf.broker_connection_max_retries if conf.is_explicit("broker_connection_max_retries") else None
+    while not worker.stopping.is_set():
+        try:
+            step()
+        except BrokerUnavailable as error:
+            if not retry or (limit and backoff.failures >= limit):
+                raise
+            worker.stopping.wait(backoff.failed(error))
+        else:
+            backoff.succeeded()
+            return True
+    return False

@@ -1,0 +1,216 @@
+"""The supervisor: it keeps slots alive, renews their leases and enforces their limits.
+
+Its main thread does no broker I/O once the slots run, and runs none of the app's code, so nothing
+can delay a time limit. All that may block has a thread of its own.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from potatoq import signals
+from potatoq.utils.nodenames import default_nodename
+from potatoq.worker import startup
+from potatoq.worker.board import CLAIMED_AT, Bulletin, Run
+from potatoq.worker.chores import do_chores, read_standing_orders
+from potatoq.worker.handback import hand_back_to_celery
+from potatoq.worker.leases import LeaseKeeper
+from potatoq.worker.outages import OUTAGES
+from potatoq.worker.pipes import Doorbell
+from potatoq.worker.pool import Pool
+from potatoq.worker.rules import Rules
+from potatoq.worker.seat import GRACE_SECONDS, Seat
+from potatoq.worker.steering import Steering
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.worker.children import Child
+    from potatoq.worker.options import WorkerOptions
+
+logger = logging.getLogger("celery.worker")
+T = TypeVar("T")
+
+# How soon a new run's deadlines are noticed. Slots do not announce them.
+_TICK_SECONDS = 0.1
+# How long an exiting worker tries to hand messages back, before it leaves them to expire.
+_FAREWELL_SECONDS = 3.0
+
+
+class Supervisor:
+    def __init__(
+        self, app: Potatoq, options: WorkerOptions, start_child: Callable[[Supervisor, Seat], Child]
+    ) -> None:
+        self.app, self.options = app, options
+        self.hostname = default_nodename(options.hostname)
+        self.doorbell, self.bulletin = Doorbell(), Bulletin()
+        self.pool = Pool(self, partial(start_child, self))
+        self.started_at = time.monotonic()
+        self.ready = threading.Event()
+        self.stopping = threading.Event()
+        self.exit_code = 0
+        self._errands: deque[Callable[[], object]] = deque()
+        self._closing = threading.Event()  # ends the threads, which outlive the drain
+        self._threads: list[threading.Thread] = []
+        self._drain_deadline = math.inf
+        self._spare_at_most_once = True
+
+    def prepare(self) -> None:
+        """Work out what to consume and with how many slots. The app's modules are imported by now."""
+        self.crews, self.concurrency_reason = startup.crews_for(self.app, self.options)
+        self.rules = Rules.of(self.app, self.pool.size)
+        self.steering = Steering(self.crews, self.bulletin)
+        self.steering.amend(task_events=bool(self.app.conf.worker_send_task_events))
+        self.leases = LeaseKeeper(self.crews, self.rules.lease_seconds, self._lease_lost)
+
+    def run(self) -> int:
+        """Work until told to stop, and return the exit code."""
+        try:
+            if startup.connect(self):
+                self._start()
+                self._supervise()
+        finally:
+            self._close()
+        return self.exit_code
+
+    def stop(self, timeout: float | None, spare_at_most_once: bool = True) -> None:
+        """Take no more tasks, and hand back those that have not finished after `timeout` seconds."""
+        if timeout is not None:
+            self._drain_deadline = min(self._drain_deadline, time.monotonic() + timeout)
+        self._spare_at_most_once &= spare_at_most_once
+        self.stopping.set()
+        self.doorbell.ring()
+
+    def ask(self, errand: Callable[[], T]) -> T:
+        """Have the main thread do something quick, such as changing the pool, and wait for it."""
+        answer: Future[T] = Future()
+
+        def run_errand() -> None:
+            try:
+                answer.set_result(errand())
+            except Exception as error:
+                answer.set_exception(error)
+
+        self._post(run_errand)
+        return answer.result(timeout=30)
+
+    def running(self) -> list[tuple[Seat, Run]]:
+        return [(seat, run) for seat in self.pool.seats if (run := seat.board.run())]
+
+    def terminate(self, task_ids: Collection[str], number: int = signal.SIGTERM) -> list[str]:
+        """Signal the slots that run these tasks, and return the ids that were found."""
+
+        def signal_slots() -> list[str]:
+            found = [(seat, run) for seat, run in self.running() if run.task_id in task_ids]
+            return [run.task_id for seat, run in found if seat.terminate(run, number)]
+
+        return self.ask(signal_slots)
+
+    def event_sender(self) -> Callable[..., object]:
+        send: Callable[..., object] = self.app.events.Dispatcher(hostname=self.hostname).send
+        return send
+
+    def start_service(self, name: str, service: Callable[[threading.Event], object]) -> None:
+        """Run something on a thread until the event is set. A worker cannot go on without any of these."""
+
+        def run_service() -> None:
+            self.app.set_current()
+            try:
+                service(self._closing)
+            except Exception:
+                logger.critical("The worker's %s thread failed, so the worker stops.", name, exc_info=True)
+                self.exit_code = 1
+                self.stop(timeout=0)
+
+        thread = threading.Thread(target=run_service, name=f"potatoq-{name}", daemon=True)
+        self._threads.append(thread)
+        thread.start()
+
+    def _start(self) -> None:
+        self.pool.staff(time.monotonic())
+        signals.worker_ready.send(sender=self)  # while no slot has orders, so it delays nothing
+        startup.until_connected(self, self._open)
+        self.start_service("leases", self.leases.run)
+        self.start_service("chores", partial(do_chores, self))
+        for crew in self.crews:
+            self.start_service("dispatch", crew.dispatch)
+        logger.info("%s ready.", self.hostname)
+        self.ready.set()
+
+    def _open(self) -> None:
+        read_standing_orders(self)
+        self.steering.open()
+
+    def _supervise(self) -> None:
+        while True:
+            now = time.monotonic()
+            while self._errands:
+                self._errands.popleft()()
+            self.pool.reap()
+            if not self.stopping.is_set():
+                self.pool.staff(now)
+            elif self.pool.seats:
+                self._drain(now)
+            else:
+                return
+            deadlines = [deadline for seat in self.pool.seats if (deadline := self._watch(seat, now))]
+            self.doorbell.wait(min([now + _TICK_SECONDS, *deadlines]) - time.monotonic())
+
+    def _watch(self, seat: Seat, now: float) -> float | None:
+        run = seat.board.run()
+        secured_at = max(self.leases.renewed_at, seat.board.cells[CLAIMED_AT])
+        if run and not run.at_most_once and now - secured_at > self.rules.lease_seconds:
+            seat.cancel(run, "the broker has not been reached for a whole lease")
+        self.leases.release(seat, seat.stale_prefetch(now, self.rules.prefetch_seconds))
+        return seat.enforce_limits(now)
+
+    def _drain(self, now: float) -> None:
+        for seat in self.pool.seats:
+            if not seat.stopping:
+                seat.stop()
+            run = seat.board.run()
+            if now < self._drain_deadline or (run and run.at_most_once and self._spare_at_most_once):
+                continue
+            if run:
+                seat.cancel(run, "the worker is shutting down")
+            elif now > max(self._drain_deadline, seat.busy_at) + GRACE_SECONDS + _FAREWELL_SECONDS:
+                seat.child.signal_if(signal.SIGKILL, lambda: True)  # stuck on a broker that is gone
+
+    def _lease_lost(self, seat: Seat, run: Run) -> None:
+        def cancel() -> None:
+            now = seat.board.run()
+            if now and now.serial == run.serial:
+                seat.cancel(now, "its lease is lost")
+
+        self._post(cancel)
+
+    def _post(self, errand: Callable[[], object]) -> None:
+        self._errands.append(errand)
+        self.doorbell.ring()
+
+    def _close(self) -> None:
+        for seat in self.pool.seats:  # there are some only after an error of our own
+            seat.child.signal_if(signal.SIGKILL, lambda: True)
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while self._threads and not self.leases.has_returned_everything and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._closing.set()
+        for doorbell in (self.leases.doorbell, *(crew.doorbell for crew in self.crews)):
+            doorbell.ring()
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        try:
+            deserted = [queue for crew in self.crews if self._threads for queue in crew.consumer.close()]
+            hand_back_to_celery(self.app, deserted)
+        except OUTAGES as error:
+            logger.warning(
+                "Leaving without the broker. What this worker held returns after a lease: %s", error
+            )

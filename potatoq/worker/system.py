@@ -1,0 +1,70 @@
+"""Every call that depends on the operating system."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if _LINUX else None
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def die_with(parent: int) -> None:
+    """Kill this process when its parent ends. The parent must have forked from its main thread."""
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    else:
+        threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _watch_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def peak_memory() -> int:
+    """Return the most bytes that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if _LINUX else 1)
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_quota(root: Path = CGROUP_ROOT) -> float | None:
+    """Return how many CPUs' worth of time the control group allows, if it sets a limit."""
+    pairs = [text.split() for text in _cgroup_values(root, "cpu.max")]
+    quotas = _cgroup_values(root / "cpu", "cpu.cfs_quota_us")
+    pairs += map(list, zip(quotas, _cgroup_values(root / "cpu", "cpu.cfs_period_us"), strict=True))
+    return min((int(quota) / int(period) for quota, period in pairs if quota.isdigit()), default=None)
+
+
+def memory_limit(root: Path = CGROUP_ROOT) -> int:
+    """Return the bytes that the control group allows, or that the machine has."""
+    limits = _cgroup_values(root, "memory.max") + _cgroup_values(root / "memory", "memory.limit_in_bytes")
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cgroup_values(root: Path, name: str) -> list[str]:
+    """Read a limit in this process's control group and in each one above it, since all of them bind."""
+    membership = Path("/proc/self/cgroup")
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    controller = name.partition(".")[0]
+    groups = {Path()}
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            groups |= {group, *group.parents}
+    files = (root / group / name for group in sorted(groups))
+    return [file.read_text().strip() for file in files if file.exists()]
