@@ -16,6 +16,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 
 from potatoq import states
 from potatoq.backends.key_value import PLAIN_VALUE, Attempt, KeyValueBackend
+from potatoq.backends.redis_chords import RedisChordCounter
 from potatoq.backends.waiting import Updates, Watch
 from potatoq.brokers.redis.connections import RedisServer
 from potatoq.brokers.redis.link import Command, Link
@@ -58,6 +59,7 @@ class RedisBackend(KeyValueBackend):
         self.store_id = self.server.store_id
         # Each waiter borrows a connection of its own, so no thread can read another's notice.
         self._subscribers = LinkPool(self.server.link, None)
+        self.chords = RedisChordCounter(self)
 
     @cached_property
     def client(self) -> redis.Redis:
@@ -103,6 +105,10 @@ class RedisBackend(KeyValueBackend):
 
     def _attempt_key(self, record_key: str) -> str:
         return f"{self.global_keyprefix}potatoq:attempt:{record_key.removeprefix(self.task_keyprefix)}"
+
+    def run_script(self, script: Script, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
+        with as_backend_errors():
+            return self.server.run(script, keys, arguments)
 
     def delete(self, key: str | bytes) -> None:
         with as_backend_errors():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any
 
 from potatoq import states
@@ -38,7 +37,7 @@ def starmap_items(self: Any, task: Any, it: Any) -> list[Any]:
 
 
 def send_chunks(self: Any, task: Any, it: Any, n: int) -> Any:
-    with _joining_the_finish(self):
+    with self.request.publishing():
         return primitives.chunks.apply_chunks(task, it, n, self.app).as_tuple()
 
 
@@ -49,7 +48,7 @@ def send_chain(task: Any, *args: Any, tasks: Any = (), **kwargs: Any) -> Any:
 def send_group(
     task: Any, tasks: Any, result: Any, group_id: str, partial_args: Any, add_to_parent: bool = True
 ) -> Any:
-    with _joining_the_finish(task):
+    with task.request.publishing():
         primitives.group(tasks, app=task.app).apply_async(
             partial_args, task_id=group_id, add_to_parent=add_to_parent
         )
@@ -57,7 +56,7 @@ def send_group(
 
 
 def send_chord(task: Any, header: Any, body: Any, partial_args: Any = (), **_: Any) -> Any:
-    with _joining_the_finish(task):
+    with task.request.publishing():
         return primitives.chord(header, body, app=task.app).apply_async(partial_args).as_tuple()
 
 
@@ -79,7 +78,7 @@ def chord_unlock(
         verdict = None
     if verdict is None and (max_retries is None or task.request.retries < max_retries):
         raise task.retry(countdown=app.conf.result_chord_retry_interval if interval is None else interval)
-    with _joining_the_finish(task):
+    with task.request.publishing():
         if verdict is None:
             error = ChordError(f"Chord {group_id} was still not complete after {max_retries} polls.")
             continuation.fail_body(app, callback, error)
@@ -105,11 +104,6 @@ def _poll(members: list[Any]) -> list[Any] | Failure | None:
         values.append(value)
         complete &= is_ready
     return values if complete else None
-
-
-def _joining_the_finish(task: Any) -> Any:
-    outbox = task.request._outbox
-    return outbox.collecting() if outbox else nullcontext()
 
 
 _TASKS: dict[str, tuple[Any, dict[str, Any]]] = {

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from potatoq import states
-from potatoq.brokers.outbox import open_outbox
 from potatoq.canvas import joining
 from potatoq.canvas.errbacks import OUTAGES, Unsent, call_errbacks, spokesmen
 from potatoq.canvas.flow import Flow, Fork, flow_of, tasks_in
@@ -41,8 +40,6 @@ def on_failure(app: Any, request: Any, exc: BaseException, einfo: Any, state: st
 
 def start_next(app: Any, request: Any, sig: Any, value: Any, later: Sequence[Any] = ()) -> None:
     """Send `sig` with a value. If that cannot be done, it fails like a task that had run."""
-    outbox = open_outbox.get()
-    mark = outbox.mark() if outbox else []
     try:
         as_signature(sig, app).apply_async((value,), chain=later or None, **_lineage(app, request))
     except OUTAGES:
@@ -51,8 +48,6 @@ def start_next(app: Any, request: Any, sig: Any, value: Any, later: Sequence[Any
         if request.is_eager:
             raise
         logger.exception("The step after task %r could not be sent, so it has failed.", request.id)
-        if outbox:
-            outbox.rewind(mark)  # half of a group must not run
         _fail_unstarted(app, _readable([*later, sig], app), error, error, [])
 
 

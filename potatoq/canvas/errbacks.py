@@ -86,7 +86,7 @@ def _takes_the_failure(errback: Signature) -> bool:
     task = None if isinstance(errback, Workflow) else errback.known_task
     if task is None:
         return False
-    is_bound = inspect.ismethod(task.run) and hasattr(task, "__wrapped__")  # Celery sends these the id
+    is_bound = task._takes_self or task._function is None  # Celery always sends these the id
     if errback.immutable:
         return not is_bound and _accepts(task, (None, None), {}, partly=True)
     takes_id, takes_three = (_accepts(task, *errback.completed((None,) * count, None)) for count in (1, 3))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from potatoq.canvas.lazy import LazyList
@@ -153,6 +154,27 @@ def assign_ids(flow: Flow, final_id: str | None = None) -> None:
             step.each(assign_ids)
         elif not step["options"].get("task_id"):
             step["options"]["task_id"] = (step is flow[-1] and final_id) or new_id()
+
+
+def store_results(flow: Flow, app: Any) -> None:
+    """Have a result stored for each member of a chord, and for each task where nobody said otherwise."""
+    is_opt_in = app.conf.task_ignore_result and not app.conf.is_explicit("task_ignore_result")
+
+    @cache
+    def is_left_open(task: Any) -> bool:
+        return task is None or not isinstance(task.declared("ignore_result"), bool)
+
+    def visit(flow: Flow, is_awaited: bool) -> None:
+        for step in flow:
+            is_last = step is flow[-1]
+            if isinstance(step, Fork):
+                step.each(partial(visit, is_awaited=is_awaited or not is_last))
+            elif is_awaited and is_last:
+                step["options"]["ignore_result"] = False
+            elif is_opt_in and is_left_open(step.known_task):
+                step["options"].setdefault("ignore_result", False)
+
+    visit(flow, False)
 
 
 def derived_id(*parts: object) -> str:

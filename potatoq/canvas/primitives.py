@@ -62,7 +62,7 @@ class Workflow(Signature):
 
     @property
     def app(self) -> Any:
-        return self._app or next((task.app for task in self.tasks), None) or current.app()  # type: ignore[attr-defined,unused-ignore]
+        return self._app or next((task.app for task in self.tasks), None) or current.app()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.apply_async(args, kwargs)

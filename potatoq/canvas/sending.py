@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from potatoq import current
+from potatoq.brokers.outbox import open_outbox
 from potatoq.canvas import wire
-from potatoq.canvas.flow import Flow, Fork, assign_ids, feed, last_tasks, result_of
+from potatoq.canvas.flow import Flow, Fork, assign_ids, feed, last_tasks, result_of, store_results
 from potatoq.canvas.lazy import LazyList
 from potatoq.canvas.signatures import Options
 
@@ -22,19 +23,33 @@ def send(flow: Flow, app: Any, final_id: str | None = None, **now: Any) -> Any:
     `now` are options for those first tasks only, which need not be serializable.
     """
     assign_ids(flow, final_id)
+    store_results(flow, app)
     if _has_chord(flow):
         app.backend.ensure_chords_allowed()
-    first = flow[0]
-    if not isinstance(first, Fork):
+    if not isinstance(flow[0], Fork):
         sent = _start(flow, app, now)
         return sent if len(flow) == 1 else result_of(flow, app)
-    _start(flow, app, now | {"add_to_parent": False})
+    with _all_or_nothing():
+        _start(flow, app, now | {"add_to_parent": False})
     result = header = result_of(flow, app)
     for _ in flow[1:]:
         header = header.parent
-    if now.get("add_to_parent", True) and (parent := current.request()):
-        parent.children.append(header)
+    if now.get("add_to_parent", True) and (parent := app.current_worker_task):
+        parent.add_trail(header)
     return result
+
+
+@contextmanager
+def _all_or_nothing() -> Iterator[None]:
+    """Keep half of a fork out of a worker's finish step."""
+    outbox = open_outbox.get()
+    mark = outbox.mark() if outbox else []
+    try:
+        yield
+    except BaseException:
+        if outbox:
+            outbox.rewind(mark)
+        raise
 
 
 def _has_chord(flow: Flow) -> bool:
@@ -52,7 +67,7 @@ def _start(flow: Flow, app: Any, now: Options) -> Any:
         return _start_chord(first, rest, app, now) if rest else _start_group(first, app, now)
     first["options"].update(now)
     if rest:
-        first["options"].update(wire.rest_options(first, rest, app))
+        first["options"]["chain"] = wire.as_chain_field(rest)
     return first.apply_async()
 
 
@@ -73,7 +88,7 @@ def _start_chord(header: Fork, body: Flow, app: Any, now: Options) -> None:
         feed(body, ([],), None)
         _start(body, app, now)
         return
-    callback = wire.led_by_first(body, app)
+    callback = wire.led_by_first(body)
     if backend.chords:
         backend.chords.open(header.id)
     else:
@@ -82,9 +97,7 @@ def _start_chord(header: Fork, body: Flow, app: Any, now: Options) -> None:
     for burst, is_last in _bursts(header):
         for _, member in burst:
             for task in last_tasks(member):
-                task["options"].update(
-                    chord=callback, group_id=header.id, group_index=size, ignore_result=False
-                )
+                task["options"].update(chord=callback, group_id=header.id, group_index=size)
                 size += 1
         if is_last:
             _announce(header, size, callback, app)

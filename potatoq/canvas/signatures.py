@@ -104,7 +104,7 @@ class Signature(dict[str, Any]):
 
     @property
     def app(self) -> Any:
-        return self._app or (self._type.app if self._type else current.app())  # type: ignore[attr-defined,unused-ignore]
+        return self._app or (self._type.app if self._type else current.app())
 
     @property
     def type(self) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from potatoq.canvas.flow import Flow, Fork
-from potatoq.canvas.signatures import Options, listed
+from potatoq.canvas.signatures import Options
 
 
 def whole(flow: Flow) -> Options:
@@ -19,17 +19,17 @@ def whole(flow: Flow) -> Options:
     return _workflow("chain", None, tasks=[_unit(unit) for unit in _units(flow)])
 
 
-def led_by_first(flow: Flow, app: Any) -> Options:
-    """Return the signature of the flow's first step, which carries the others as an option."""
-    first, *rest = _units(flow)
-    return _unit(first, app, rest)
+def led_by_first(flow: Flow) -> Options:
+    """Return the signature of the flow's first step, with the others in its option `chain`."""
+    first, *later = _units(flow)
+    sig = _unit(first)
+    if later:
+        sig["options"] = {**sig["options"], "chain": [_unit(unit) for unit in reversed(later)]}
+    return sig
 
 
-def rest_options(task: Options, rest: Flow, app: Any) -> Options:
-    """Return the options with which `task` carries the steps after it."""
-    if app.conf.task_protocol == 1:  # which has no `chain` field
-        return {"link": [*listed(task["options"].get("link")), led_by_first(rest, app)]}
-    return {"chain": [_unit(unit) for unit in reversed(_units(rest))]}
+def as_chain_field(flow: Flow) -> list[Options]:
+    return [_unit(unit) for unit in reversed(_units(flow))]
 
 
 def _units(flow: Flow) -> list[Flow]:
@@ -42,16 +42,13 @@ def _units(flow: Flow) -> list[Flow]:
     return [unit for unit in units if unit]
 
 
-def _unit(unit: Flow, app: Any = None, later: list[Flow] | None = None) -> Options:
+def _unit(unit: Flow) -> Options:
     first, *body = unit
     if not isinstance(first, Fork):
-        rest = [step for following in later or () for step in following]
-        return (
-            {**first, "options": first["options"] | rest_options(first, rest, app)} if rest else dict(first)
-        )
+        return dict(first)
     members = [whole(member) for member in first.members]
     if body:
-        return _workflow("chord", first.id, kwargs={}, header=members, body=_unit(body, app, later))
+        return _workflow("chord", first.id, kwargs={}, header=members, body=_unit(body))
     return _workflow("group", first.id, tasks=members)
 
 
