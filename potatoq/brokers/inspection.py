@@ -34,6 +34,10 @@ class Inspection(ABC):
     def depth(self, queue: str) -> QueueDepth: ...
 
     @abstractmethod
+    def ready(self, queue: str, limit: int) -> list[bytes]:
+        """Return the bytes of the messages that are next in line, without claiming them."""
+
+    @abstractmethod
     def purge(self, queue: str) -> int:
         """Delete every message of a queue that is not under a lease, and return their number."""
 
