@@ -1,0 +1,18 @@
+"""When periodic tasks are due, under Celery's names."""
+
+from potatoq.schedules.base import BaseSchedule, schedstate
+from potatoq.schedules.cron import crontab
+from potatoq.schedules.cron_fields import ParseException, crontab_parser
+from potatoq.schedules.interval import maybe_schedule, schedule
+from potatoq.schedules.sun import solar
+
+__all__ = [
+    "BaseSchedule",
+    "ParseException",
+    "crontab",
+    "crontab_parser",
+    "maybe_schedule",
+    "schedstate",
+    "schedule",
+    "solar",
+]
