@@ -1,0 +1,134 @@
+"""Finding, reading, replaying and deleting dead letters."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from potatoq.admin import payloads
+from potatoq.brokers.values import DeadLetter, Outgoing, Route
+from potatoq.exceptions import CeleryError
+from potatoq.protocol.message import Message, UnreadableMessage
+from potatoq.utils.printable import mask_passwords
+
+if TYPE_CHECKING:
+    from potatoq.backends.base import Backend
+    from potatoq.brokers.contract import Broker
+
+_DELETE_BATCH = 500
+# A replay runs now, with all its retries ahead of it.
+_FRESH_START = {"retries": 0, "eta": None, "expires": None}
+
+
+class CannotReplay(CeleryError):
+    """The letter stays where it is. The text says why."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The letters that meet every condition that is set. Ages are in seconds."""
+
+    ids: Sequence[str] = ()  # of letters or of tasks
+    task: str | None = None  # a glob
+    reason: str | None = None
+    queue: str | None = None
+    older_than: float | None = None
+    newer_than: float | None = None
+
+
+def select(broker: Broker, selection: Selection) -> Iterator[DeadLetter]:
+    """Yield the matching letters, newest first."""
+    now = broker.state.now()
+    before = None if selection.older_than is None else now - selection.older_than
+    for letter in _named(broker, selection.ids) if selection.ids else broker.dead_letters.scan(before):
+        if selection.newer_than is not None and letter.failed_at < now - selection.newer_than:
+            return
+        if (
+            (before is None or letter.failed_at <= before)
+            and (selection.task is None or fnmatchcase(letter.task, selection.task))
+            and selection.reason in (None, letter.reason)
+            and selection.queue in (None, letter.queue)
+        ):
+            yield letter
+
+
+def _named(broker: Broker, ids: Sequence[str]) -> list[DeadLetter]:
+    found = {letter.id: letter for identifier in ids for letter in broker.dead_letters.find(identifier)}
+    return sorted(found.values(), key=lambda letter: letter.failed_at, reverse=True)
+
+
+def summary(letter: DeadLetter) -> dict[str, Any]:
+    """Return what is known of a failure without looking into its message."""
+    facts = {field.name: getattr(letter, field.name) for field in fields(letter)}
+    del facts["raw"], facts["traceback"]
+    return {**facts, "error": mask_passwords(letter.error)}
+
+
+def details(broker: Broker, letter: DeadLetter, reveal: bool = False) -> dict[str, Any]:
+    """Describe a whole letter. Argument values, headers and unreadable bytes need `reveal`."""
+    facts = {**summary(letter), "traceback": mask_passwords(letter.traceback), "size": len(letter.raw)}
+    try:
+        message = _read(broker, letter)
+    except CannotReplay as problem:
+        facts["cannot_replay"] = str(problem)
+        if reveal and letter.raw:
+            facts["raw"] = letter.raw.decode(errors="backslashreplace")
+        return facts
+    args, kwargs = payloads.arguments(message, reveal)
+    facts.update(cannot_replay=None, content_type=message.content_type, args=args, kwargs=kwargs)
+    if reveal:
+        facts["headers"] = message.headers
+    return facts
+
+
+def replay(broker: Broker, backend: Backend, letter_id: str) -> bool:
+    """Send a letter's task to its queue again. False means that the letter is gone already."""
+    letters = [letter for letter in broker.dead_letters.find(letter_id) if letter.id == letter_id]
+    if not letters:
+        return False
+    letter = letters[0]
+    message = _read(broker, letter)
+    _start_afresh(message)
+    # First, since afterwards it could erase the new run's result. If the replay then fails, the
+    # letter still tells of the failure.
+    _forget_failure(backend, letter.task_id)
+    return broker.dead_letters.replay(letter.id, Outgoing(message, Route("", letter.queue)))
+
+
+def delete(broker: Broker, letter_ids: Sequence[str]) -> int:
+    starts = range(0, len(letter_ids), _DELETE_BATCH)
+    return sum(broker.dead_letters.delete(letter_ids[start : start + _DELETE_BATCH]) for start in starts)
+
+
+def _read(broker: Broker, letter: DeadLetter) -> Message:
+    if not letter.raw:
+        raise CannotReplay("its message was not kept (keep_failed_arguments is off). Call the task again.")
+    try:
+        message = broker.decode(letter.raw)
+        payloads.plain_payload(message)
+    except UnreadableMessage as error:
+        raise CannotReplay(
+            f"its message is unreadable: {error}. Mend its producer, then purge it."
+        ) from error
+    return message
+
+
+def _start_afresh(message: Message) -> None:
+    message.headers.update(_FRESH_START)
+    message.properties.pop("expiration", None)
+    payload = payloads.plain_payload(message)
+    if isinstance(payload, dict):  # in protocol 1, Celery looks for these in the body
+        message.body = json.dumps({**payload, **_FRESH_START}).encode()
+        message.headers.pop("compression", None)
+
+
+def _forget_failure(backend: Backend, task_id: str) -> None:
+    if not (backend.enabled and task_id):
+        return
+    is_tracked = backend.tracks_queued and backend.task_result_exists(task_id)
+    backend.forget(task_id)
+    if is_tracked:
+        backend.mark_as_queued([task_id])

@@ -1,0 +1,67 @@
+"""`potatoq call` and `potatoq result`."""
+
+from typing import Any
+
+import click
+
+from potatoq import exceptions
+from potatoq.cli.invocation import Invocation
+from potatoq.cli.params import JSON_ARRAY, JSON_OBJECT, SECONDS, TIME, TIME_OR_SECONDS
+
+
+@click.command()
+@click.argument("name")
+@click.option("-a", "--args", type=JSON_ARRAY, help="Positional arguments, as an array.")
+@click.option("-k", "--kwargs", type=JSON_OBJECT, help="Keyword arguments, as an object.")
+@click.option("--eta", type=TIME, help="Run at this time.")
+@click.option("--countdown", type=SECONDS, help="Run this long from now.")
+@click.option("--expires", type=TIME_OR_SECONDS, help="Do not run after this.")
+@click.option("--serializer", metavar="NAME", help="Use this serializer, not the app's.")
+@click.option("--queue", metavar="NAME", help="Use this queue, not the task's route.")
+@click.option("--exchange", metavar="NAME", help="Use this exchange.")
+@click.option("--routing-key", metavar="KEY", help="Use this routing key.")
+@click.pass_obj
+def call(cli: Invocation, /, name: str, **options: Any) -> None:
+    """Send a task by its name, and print its id."""
+    app = cli.app
+    try:
+        sent = app.send_task(name, **{key: value for key, value in options.items() if value is not None})
+    except (ValueError, OverflowError, exceptions.QueueNotFound) as error:
+        raise click.UsageError(f"The task was not sent: {error.args[0]}") from None
+    cli.echo(sent.id)
+
+
+@click.command()
+@click.argument("task_id")
+@click.option("-t", "--task", metavar="NAME", help="Use this task's own backend.")
+@click.option("--traceback", is_flag=True, help="Print a failure's traceback, without waiting.")
+@click.option("--timeout", type=SECONDS, help="Wait no longer than this.")
+@click.pass_obj
+def result(cli: Invocation, task_id: str, task: str | None, traceback: bool, timeout: float | None) -> None:
+    """Wait for a task and print what it returned. If it failed, the exit code is 1."""
+    handle = _handle(cli, task_id, task)
+    if not handle.backend.enabled:
+        raise click.UsageError("There is no result backend. Name the app with -A, or use --result-backend.")
+    if traceback:
+        cli.echo(handle.traceback or f"There is no traceback: the task's state is {handle.state}.")
+        return
+    try:
+        value = handle.get(timeout=timeout, propagate=False)
+    except exceptions.TimeoutError:
+        raise click.ClickException(f"There is no result yet: the task's state is {handle.state}.") from None
+    except exceptions.ResultsDisabled as error:
+        raise click.ClickException(str(error)) from None
+    if not handle.successful():
+        raise click.ClickException(f"The task ended in {handle.state}: {value!r}. --traceback shows more.")
+    cli.echo(value)
+
+
+def _handle(cli: Invocation, task_id: str, task: str | None) -> Any:
+    if task is None:
+        return cli.app.AsyncResult(task_id)
+    tasks = cli.app_with_tasks.tasks
+    if task not in tasks:
+        raise click.BadParameter(
+            f"the app has no task {task!r}. `potatoq check` lists them.", param_hint="--task"
+        )
+    return tasks[task].AsyncResult(task_id)

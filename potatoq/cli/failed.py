@@ -1,0 +1,200 @@
+"""`potatoq failed`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from functools import wraps
+from itertools import islice
+from typing import Any
+
+import click
+
+from potatoq.admin import failed as admin
+from potatoq.admin.failed import CannotReplay, Selection
+from potatoq.backends import BACKEND_ALIASES
+from potatoq.backends.base import Backend
+from potatoq.brokers.contract import Broker
+from potatoq.cli.invocation import Invocation
+from potatoq.cli.output import confirm, counted, force_option, json_option, print_json, print_table, timestamp
+from potatoq.cli.params import DURATION
+from potatoq.utils.printable import inert
+from potatoq.worker.outcomes import Reason
+
+_ERROR_COLUMN_WIDTH = 60
+_FILTERS = {
+    "task": click.option("--task", metavar="GLOB", help="Only tasks with such a name, as in 'billing.*'."),
+    "reason": click.option("--reason", type=click.Choice([str(r) for r in Reason]), help="Only this reason."),
+    "queue": click.option("--queue", metavar="NAME", help="Only this queue."),
+    "older_than": click.option("--older-than", type=DURATION, help="Only failures before then, as in 7d."),
+    "newer_than": click.option("--newer-than", type=DURATION, help="Only failures since then, as in 2h."),
+}
+_all_option = click.option("--all", "everything", is_flag=True, help="Every failed task.")
+
+
+def _selecting(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the filters. The command gets them, and any ids, as `selection`."""
+
+    @wraps(command)
+    def gather(*args: Any, ids: tuple[str, ...] = (), **flags: Any) -> None:
+        selection = Selection(ids, **{name: flags.pop(name) for name in _FILTERS})
+        command(*args, selection=selection, **flags)
+
+    for option in reversed(_FILTERS.values()):
+        gather = option(gather)
+    return gather
+
+
+@click.group()
+def failed() -> None:
+    """Look at, replay or delete tasks that failed for good.
+
+    An ID is that of a task or of one dead letter.
+    """
+
+
+@failed.command("list")
+@_selecting
+@click.option("--limit", type=click.IntRange(0), default=50, show_default=True, help="0 lists them all.")
+@json_option
+@click.pass_obj
+def list_letters(cli: Invocation, selection: Selection, limit: int, as_json: bool) -> None:
+    """List failed tasks, newest first."""
+    found = islice(admin.select(cli.app.broker, selection), limit + 1 if limit else None)
+    letters = [admin.summary(letter) for letter in found]
+    shown = letters[: limit or None]
+    if as_json:
+        print_json(shown)
+    elif shown:
+        print_table(["ID", "FAILED AT", "TASK", "QUEUE", "REASON", "ERROR"], map(_row, shown))
+    else:
+        cli.echo("No failed tasks." if selection == Selection() else "No failed task matches.")
+    if len(letters) > len(shown):
+        cli.echo(f"These are the newest {limit}. Use --limit 0 for all of them.", err=True)
+
+
+def _row(letter: dict[str, Any]) -> list[str]:
+    error = letter["error"]
+    if len(error) > _ERROR_COLUMN_WIDTH:
+        error = error[: _ERROR_COLUMN_WIDTH - 3] + "..."
+    identifier = letter["task_id"] or letter["id"]
+    return [
+        identifier,
+        timestamp(letter["failed_at"]),
+        letter["task"] or "-",
+        letter["queue"],
+        letter["reason"],
+        error,
+    ]
+
+
+@failed.command()
+@click.argument("identifier", metavar="ID")
+@click.option("--reveal", is_flag=True, allow_from_autoenv=False, help="Show argument values and headers.")
+@json_option
+@click.pass_obj
+def show(cli: Invocation, identifier: str, reveal: bool, as_json: bool) -> None:
+    """Show a failure with its traceback and the types of its arguments."""
+    broker = cli.app.broker
+    _require_letters(broker, [identifier])
+    letters = [
+        admin.details(broker, letter, reveal) for letter in admin.select(broker, Selection([identifier]))
+    ]
+    if as_json:
+        print_json(letters)
+    else:
+        cli.echo("\n\n".join(map(_page, letters)))
+
+
+def _page(letter: dict[str, Any]) -> str:
+    facts = {**letter, "failed_at": timestamp(letter["failed_at"]), "size": counted(letter["size"], "byte")}
+    traceback = facts.pop("traceback")
+    lines = [
+        f"{name.replace('_', ' '):14} {inert(value if isinstance(value, str) else _as_text(value))}"
+        for name, value in facts.items()
+        if value not in (None, "")
+    ]
+    # Indented, so that no line of an error's text can pass for one of ours.
+    return "\n".join(lines + [f"  {line}" for line in traceback.rstrip("\n").split("\n") if traceback])
+
+
+def _as_text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+@failed.command()
+@click.argument("ids", nargs=-1, metavar="[ID]...")
+@_selecting
+@_all_option
+@force_option
+@json_option
+@click.pass_obj
+def retry(cli: Invocation, selection: Selection, everything: bool, force: bool, as_json: bool) -> None:
+    """Send failed tasks to their queues again, oldest first.
+
+    Each keeps its id and headers, runs at once, and has all its retries and deliveries again.
+    """
+    broker = cli.app.broker
+    letter_ids = _choose(broker, selection, everything, force, "Run {} again?")
+    backend = _result_backend(cli)
+    replayed, refused = 0, {}
+    for letter_id in reversed(letter_ids):
+        try:
+            replayed += admin.replay(broker, backend, letter_id)
+        except CannotReplay as problem:
+            refused[letter_id] = str(problem)
+            cli.echo(inert(f"Cannot replay {letter_id}: {problem}"), err=True)
+    if as_json:
+        print_json({"replayed": replayed, "refused": refused})
+    else:
+        cli.echo(f"Replayed {counted(replayed, 'task')}.")
+    if refused:
+        raise click.exceptions.Exit(1)
+
+
+def _result_backend(cli: Invocation) -> Backend:
+    """Return where stale results are. With only a broker's URL, the broker's own store is the best guess."""
+    app = cli.app
+    if cli.given_app is None and not app.conf.result_backend:
+        url = app.broker.config.url
+        if url.partition("://")[0] in BACKEND_ALIASES:
+            app.conf["result_backend"] = url
+        cli.echo("Results outside the broker's store are cleared only with -A or --result-backend.", err=True)
+    backend: Backend = app.backend
+    return backend
+
+
+@failed.command()
+@click.argument("ids", nargs=-1, metavar="[ID]...")
+@_selecting
+@_all_option
+@force_option
+@json_option
+@click.pass_obj
+def purge(cli: Invocation, selection: Selection, everything: bool, force: bool, as_json: bool) -> None:
+    """Delete failed tasks for good."""
+    broker = cli.app.broker
+    deleted = admin.delete(broker, _choose(broker, selection, everything, force, "Delete {} for good?"))
+    if as_json:
+        print_json({"deleted": deleted})
+    else:
+        cli.echo(f"Deleted {counted(deleted, 'failed task')}.")
+
+
+def _choose(broker: Broker, selection: Selection, everything: bool, force: bool, question: str) -> list[str]:
+    """Fix the set of letters before acting, so that tasks which fail meanwhile are not part of it."""
+    if everything != (selection == Selection()):
+        raise click.UsageError("Say which tasks: give ids or filters such as --task, or else --all alone.")
+    _require_letters(broker, list(selection.ids))
+    letter_ids = [letter.id for letter in admin.select(broker, selection)]
+    if letter_ids and not selection.ids:
+        confirm(question.format(counted(len(letter_ids), "failed task")), force)
+    return letter_ids
+
+
+def _require_letters(broker: Broker, ids: list[str]) -> None:
+    for identifier in ids:
+        if next(admin.select(broker, Selection([identifier])), None) is None:
+            raise click.ClickException(
+                f"No failed task has the id {identifier!r}. See `potatoq failed list`."
+            )

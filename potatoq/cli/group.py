@@ -1,0 +1,132 @@
+"""The global flags, the table of subcommands, and the one place where errors become messages."""
+
+from __future__ import annotations
+
+import os
+from collections import UserDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pkgutil import resolve_name
+from typing import Any
+
+import click
+
+from potatoq import __version__
+from potatoq.cli.invocation import Invocation
+from potatoq.utils.printable import inert, mask_passwords
+
+# A command's module is imported when the command is used.
+COMMANDS = {
+    "call": "potatoq.cli.call:call",
+    "check": "potatoq.cli.check:check",
+    "failed": "potatoq.cli.failed:failed",
+    "purge": "potatoq.cli.queue:purge",
+    "queue": "potatoq.cli.queue:queue",
+    "report": "potatoq.cli.check:report",
+    "result": "potatoq.cli.call:result",
+    "run": "potatoq.cli.run:run",
+    "shell": "potatoq.cli.shell:shell",
+    "worker": "potatoq.cli.worker:worker",
+}
+
+EXIT_MISCONFIGURED = 2
+EXIT_UNAVAILABLE = 69  # EX_UNAVAILABLE, which Celery's probes exit with too
+
+
+class _LazyCommands(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> click.Command:
+        entry = self.data[name]
+        command: click.Command = resolve_name(entry) if isinstance(entry, str) else entry
+        return command
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            if isinstance(error, click.NoSuchOption):
+                self._point_to_global_flag(error)
+            vars(error)["message"] = inert(mask_passwords(error.message), keep="\n\t")
+            raise
+        except Exception as error:
+            if (explained := _explain(error)) is None:
+                raise
+            raise explained from error
+
+    def _point_to_global_flag(self, error: click.NoSuchOption) -> None:
+        flag = error.option_name
+        if error.ctx and any(flag in param.opts for param in self.params):
+            example = f"potatoq {flag} ... {error.ctx.info_name}"
+            raise click.UsageError(f"{flag} goes before the command: {example}", error.ctx)
+
+
+def _explain(error: Exception) -> click.ClickException | None:
+    """Return a message for an error that the user can mend, or None for one that needs its traceback."""
+    from potatoq.exceptions import BackendError, ImproperlyConfigured, OperationalError
+
+    if isinstance(error, ImproperlyConfigured):
+        advice, exit_code = "", EXIT_MISCONFIGURED
+    elif isinstance(error, OperationalError):
+        advice, exit_code = "\nCheck that the broker is running, and its URL (-b).", EXIT_UNAVAILABLE
+    elif isinstance(error, BackendError):
+        advice, exit_code = (
+            "\nCheck that the backend is running, and its URL (--result-backend).",
+            EXIT_UNAVAILABLE,
+        )
+    else:
+        return None
+    explained = click.ClickException(inert(mask_passwords(f"{error}{advice}"), keep="\n\t"))
+    vars(explained)["exit_code"] = exit_code
+    return explained
+
+
+@contextmanager
+def _working_in(directory: str) -> Iterator[None]:
+    """Change back at the end, since SIGHUP starts the same command line again."""
+    previous = os.getcwd()
+    os.chdir(directory)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # --uid may have taken away the right
+            os.chdir(previous)
+
+
+@click.group(
+    cls=_Group,
+    commands=_LazyCommands(COMMANDS),
+    context_settings={"auto_envvar_prefix": "CELERY", "max_content_width": 110},
+)
+@click.option("-A", "--app", envvar="APP", metavar="MODULE[:NAME]", help="Where the app is.")
+@click.option("-b", "--broker", envvar="BROKER_URL", metavar="URL", help="Use this broker, not the app's.")
+@click.option("--result-backend", envvar="RESULT_BACKEND", metavar="URL", help="Use this result backend.")
+@click.option("--config", envvar="CONFIG_MODULE", metavar="MODULE", help="Read settings from this module.")
+@click.option("--loader", envvar="LOADER", metavar="CLASS", help="Use this loader class.")
+@click.option(
+    "--workdir", type=click.Path(exists=True, file_okay=False), help="Change to this directory first."
+)
+@click.option("-C", "--no-color", is_flag=True, help="Use no colours. So does setting NO_COLOR.")
+@click.option("-q", "--quiet", is_flag=True, help="Leave out banners and progress.")
+@click.option("--skip-checks", is_flag=True, help="Skip Django's system checks. So does setting SKIP_CHECKS.")
+# Container images set CELERY_VERSION for their own use.
+@click.version_option(__version__, message="potatoq %(version)s", allow_from_autoenv=False)
+@click.pass_context
+def potatoq(ctx: click.Context, /, app: str | None, workdir: str | None, **flags: Any) -> None:
+    """Run and manage task queues. Commands and flags are those of `celery`."""
+    if workdir:
+        ctx.with_resource(_working_in(workdir))
+    # The app reads these as it is imported, and so does any process that it starts.
+    overrides = {
+        "CELERY_BROKER_URL": flags["broker"],
+        "CELERY_RESULT_BACKEND": flags["result_backend"],
+        "CELERY_CONFIG_MODULE": flags["config"],
+        "CELERY_LOADER": flags["loader"],
+        "CELERY_SKIP_CHECKS": "true" if flags["skip_checks"] or os.environ.get("SKIP_CHECKS") else None,
+    }
+    os.environ.update({name: value for name, value in overrides.items() if value})
+    given = ctx.obj.given_app if isinstance(ctx.obj, Invocation) else None
+    no_color = flags["no_color"] or bool(os.environ.get("NO_COLOR"))
+    ctx.obj = Invocation(given or app, quiet=flags["quiet"], no_color=no_color)
+    if no_color:
+        ctx.color = False

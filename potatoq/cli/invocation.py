@@ -1,0 +1,51 @@
+"""What the global flags give to every command, as `ctx.obj`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import click
+
+from potatoq.cli.find_app import find_app, import_failure, make_working_directory_importable
+from potatoq.compat import alias
+from potatoq.utils.printable import inert
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+
+
+@dataclass
+class Invocation:
+    given_app: Potatoq | str | None = None
+    quiet: bool = False
+    no_color: bool = False
+
+    @cached_property
+    def app(self) -> Potatoq:
+        """The app that -A names, imported on first use. Without -A, one that has only the flags' settings."""
+        if isinstance(self.given_app, str):
+            return find_app(self.given_app)
+        if self.given_app is not None:
+            return self.given_app
+        from potatoq import current
+
+        make_working_directory_importable()  # for --config
+        current.fallback_class = alias.APP_CLASS  # without an app to ask, assume Celery peers
+        return current.app()
+
+    @cached_property
+    def app_with_tasks(self) -> Potatoq:
+        """The app, once it has imported its task modules as a worker does."""
+        app = self.app
+        try:
+            app.loader.import_default_modules()
+            app.finalize()
+        except Exception as error:
+            raise import_failure("the app's task modules", error) from error
+        return app
+
+    def echo(self, text: object = "", err: bool = False) -> None:
+        """Print lines in which nothing can act on the terminal."""
+        click.echo(inert(str(text), keep="\n\t"), err=err)

@@ -1,0 +1,69 @@
+"""`potatoq queue` and `potatoq purge`."""
+
+import click
+
+from potatoq.admin import queues as admin
+from potatoq.cli.invocation import Invocation
+from potatoq.cli.output import confirm, counted, force_option
+from potatoq.cli.params import NAMES
+
+
+@click.group()
+def queue() -> None:
+    """Pause and resume queues.
+
+    A pause is stored in the broker, so it holds for Potatoq workers that start later. Celery workers
+    do not see it.
+    """
+
+
+@queue.command()
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.pass_obj
+def pause(cli: Invocation, names: tuple[str, ...]) -> None:
+    """Stop workers from starting a queue's tasks. Running ones finish."""
+    broker = cli.app.broker
+    known = {*broker.inspection.queues(), *cli.app.amqp.queues}
+    for name in names:
+        admin.pause(broker, name)
+        cli.echo(
+            f"Paused {name}." + ("" if name in known else " No such queue is known yet: check its spelling.")
+        )
+
+
+@queue.command()
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.pass_obj
+def resume(cli: Invocation, names: tuple[str, ...]) -> None:
+    """Let workers start a queue's tasks again."""
+    broker = cli.app.broker
+    were_paused = admin.paused(broker)
+    for name in names:
+        admin.resume(broker, name)
+        cli.echo(f"Resumed {name}." if name in were_paused else f"{name} was not paused.")
+    if still_paused := were_paused.difference(names):
+        cli.echo(f"Still paused: {', '.join(sorted(still_paused))}.")
+
+
+@queue.command()
+@click.pass_obj
+def paused(cli: Invocation) -> None:
+    """Print the name of each paused queue."""
+    for name in sorted(admin.paused(cli.app.broker)):
+        cli.echo(name)
+
+
+@click.command()
+@click.option("-Q", "--queues", type=NAMES, help="These queues, not all that the app defines.")
+@click.option("-X", "--exclude-queues", type=NAMES, help="Leave these queues alone.")
+@force_option
+@click.pass_obj
+def purge(cli: Invocation, queues: list[str] | None, exclude_queues: list[str] | None, force: bool) -> None:
+    """Delete every task that waits in the app's queues, delayed ones too."""
+    # An empty -Q, as from an unset shell variable, must not widen to every queue.
+    names = sorted(set(cli.app.amqp.queues if queues is None else queues).difference(exclude_queues or ()))
+    if not names:
+        raise click.UsageError("-Q and -X leave no queue to purge.")
+    confirm(f"Delete every waiting task in {', '.join(names)}? There is no undo.", force)
+    purged = admin.purge(cli.app.broker, names)
+    cli.echo(f"Purged {counted(purged, 'message')} from {counted(len(names), 'queue')}.")
