@@ -18,11 +18,15 @@ from types import CodeType, ModuleType
 from potatoq.compat import missing
 
 PACKAGES = ("celery", "billiard")
+APP_CLASS = "potatoq.compat.app:Celery"
 
 SAME_MODULE = {
     "billiard.exceptions": "potatoq.exceptions",
     "celery.app.log": "potatoq.app.log",
+    "celery.app.task": "potatoq.app.task",
+    "celery.canvas": "potatoq.canvas",
     "celery.exceptions": "potatoq.exceptions",
+    "celery.result": "potatoq.result",
     "celery.signals": "potatoq.signals",
     "celery.states": "potatoq.states",
     "celery.utils.log": "potatoq.utils.log",

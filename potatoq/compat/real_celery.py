@@ -20,13 +20,13 @@ def displace(loaded: list[str]) -> None:
             f"The real Celery was imported first and holds {len(tasks)} of your tasks, such as {tasks[0]}. "
             f"They would be published to its broker, not this app's. {_FIX}"
         )
-    package = "Celery" if "celery" in loaded else "billiard"
-    warnings.warn(
-        f"The real {package} was imported before Potatoq could stand in for it. Code that has already "
-        f"imported from it keeps its signals, exceptions and decorators, which Potatoq never sees. {_FIX}",
-        CeleryWarning,
-        stacklevel=4,
-    )
+    if "celery" in loaded:  # billiard alone means nothing: Kombu imports it wherever it is installed
+        warnings.warn(
+            "The real Celery was imported before Potatoq could stand in for it. Code that has already "
+            f"imported from it keeps its signals and decorators, which Potatoq never sees. {_FIX}",
+            CeleryWarning,
+            stacklevel=4,
+        )
     for name in loaded:
         del sys.modules[name]
 

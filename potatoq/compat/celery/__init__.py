@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 import potatoq
+from potatoq import current
+from potatoq.compat import alias
 
 
 class version_info_t(NamedTuple):
@@ -18,6 +20,9 @@ __version__ = "5.7.0"
 VERSION = version_info = version_info_t(5, 7, 0, "", "")
 SERIES = f"potatoq {potatoq.__version__}"
 VERSION_BANNER = f"{__version__} ({SERIES})"
+
+# Code that imports celery and creates no app gets one with Celery's defaults.
+current.fallback_class = alias.APP_CLASS
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,5 @@
+"""The app class, where Celery defines it."""
+
+from potatoq.compat.app import Celery
+
+__all__ = ["Celery"]

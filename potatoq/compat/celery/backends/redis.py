@@ -1,0 +1,5 @@
+"""The Redis result backend, which apps subclass."""
+
+from potatoq.backends.redis import RedisBackend
+
+__all__ = ["RedisBackend"]
