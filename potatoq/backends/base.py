@@ -332,7 +332,7 @@ BaseBackend = BaseDictBackend = Backend
 
 def unpickle_backend(*_: Any) -> Any:
     """A pickled handle reads from the backend of the app that loads it."""
-    return current.app().backend  # type: ignore[attr-defined,unused-ignore]
+    return current.app().backend
 
 
 def _outbox_staging(task_id: str) -> Outbox | None:

@@ -25,7 +25,7 @@ class ResultSet(Promised):
 
     def __init__(self, results: list[Any] | None, app: Any = None, **_: Any) -> None:
         self.results = [] if results is None else results
-        self.app = app or self.app or (self.results[0].app if self.results else current.app())  # type: ignore[attr-defined,unused-ignore]
+        self.app = app or self.app or (self.results[0].app if self.results else current.app())
 
     @property
     def backend(self) -> Backend:
@@ -260,7 +260,7 @@ class GroupResult(ResultSet):
     @classmethod
     def restore(cls, id: str, backend: Backend | None = None, app: Any = None) -> GroupResult | None:
         """Return the group that was saved under this id, or None."""
-        group: GroupResult | None = (backend or (app or cls.app or current.app()).backend).restore_group(id)  # type: ignore[attr-defined,unused-ignore]
+        group: GroupResult | None = (backend or (app or cls.app or current.app()).backend).restore_group(id)
         return group
 
     def as_tuple(self) -> tuple[Any, Any]:
@@ -290,7 +290,7 @@ class GroupResult(ResultSet):
 
 def result_from_tuple(r: Any, app: Any = None) -> Any:
     """Rebuild the handle that `as_tuple` described."""
-    return Promised.from_tuple(r, app or current.app())  # type: ignore[attr-defined,unused-ignore]
+    return Promised.from_tuple(r, app or current.app())
 
 
 def _value(result: Any, propagate: bool) -> Any:

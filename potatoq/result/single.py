@@ -47,7 +47,7 @@ class AsyncResult(Promised, Generic[R_co]):
         if id is None:
             raise ValueError("AsyncResult needs a task's id, and got None.")
         self.id, self.parent, self._backend = id, parent, backend
-        self.app = app or self.app or current.app()  # type: ignore[attr-defined,unused-ignore]
+        self.app = app or self.app or current.app()
 
     @property
     def backend(self) -> Backend:
@@ -276,7 +276,7 @@ class EagerResult(AsyncResult[R_co]):
     def __init__(
         self, id: str, ret_value: Any, state: str, traceback: str | None = None, name: str | None = None
     ) -> None:
-        self.id, self.app = id, self.app or current.app()  # type: ignore[attr-defined,unused-ignore]
+        self.id, self.app = id, self.app or current.app()
         self._cache = {
             "task_id": id,
             "result": ret_value,

@@ -1,0 +1,49 @@
+"""Making a revoke hold, whether or not any worker hears of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from potatoq.protocol.message import UnreadableMessage
+from potatoq.protocol.stamps import stamp_keys
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+
+
+def listed_ids(task_id: Any) -> list[str]:
+    """Return one id, or several, as a list. A result handle or a UUID stands for its text."""
+    several = isinstance(task_id, Iterable) and not isinstance(task_id, str)
+    return [str(each) for each in (task_id if several else [task_id]) if each]
+
+
+def store_revoked_ids(app: Potatoq, task_ids: list[str]) -> None:
+    """Store the revokes, and have the tasks among them that are delayed settled at once."""
+    broker, retention = app.broker, _retention(app)
+    if not task_ids:
+        return
+    broker.state.revoke(task_ids, retention)
+    delayed = broker.inspection.expedite(task_ids)
+    if not delayed:
+        return
+    ended = set()
+    for entry in delayed:
+        with suppress(UnreadableMessage):
+            ended.add(broker.decode(entry.raw).task_id)
+    wait = max(entry.due for entry in delayed) - broker.state.now()
+    broker.state.revoke(ended, retention + max(wait, 0))
+    for task_id in ended:
+        app.backend.mark_as_revoked(task_id, "revoked")
+
+
+def store_revoked_stamps(app: Potatoq, stamps: Mapping[str, Any]) -> None:
+    if keys := stamp_keys(dict(stamps)):
+        app.broker.state.revoke(keys, _retention(app))
+
+
+def _retention(app: Potatoq) -> float:
+    retention = app.conf.task_revoke_retention
+    return retention.total_seconds() if isinstance(retention, timedelta) else float(retention)

@@ -1,0 +1,121 @@
+"""Sending events."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, Self
+
+from potatoq import current
+from potatoq.brokers.broadcast import Topic
+from potatoq.exceptions import BrokerUnavailable
+from potatoq.protocol.control import transient_message
+from potatoq.protocol.events import EventFields, group_from, utcoffset
+from potatoq.protocol.message import Message
+from potatoq.utils.nodenames import anon_nodename
+
+# During an outage only the newest messages are kept.
+MAX_UNSENT_MESSAGES = 1000
+
+
+class EventDispatcher:
+    """Broadcasts through the app's broker. `connection` and `channel` are there for Celery's signature.
+
+    With `groups`, only events of those groups are sent. Those of a `buffer_group` go out as one
+    message, at `flush` or when `buffer_limit` of them are waiting.
+    """
+
+    app: Any = None
+
+    def __init__(
+        self,
+        connection: Any = None,
+        hostname: str | None = None,
+        enabled: bool = True,
+        channel: Any = None,
+        buffer_while_offline: bool = True,
+        app: Any = None,
+        serializer: str | None = None,
+        groups: Iterable[str] | None = None,
+        buffer_group: Iterable[str] | None = None,
+        buffer_limit: int = 24,
+    ) -> None:
+        self.app = app or self.app or current.app()
+        self.hostname = hostname or anon_nodename()
+        self.pid = os.getpid()
+        self.clock = self.app.clock
+        self.enabled, self.buffer_while_offline = enabled, buffer_while_offline
+        self.serializer = serializer or self.app.conf.event_serializer
+        self.groups, self.buffer_limit = set(groups or ()), buffer_limit
+        self._topic = Topic("event", self.app.conf.event_exchange)
+        self._batches: dict[str, list[EventFields]] = {group: [] for group in buffer_group or ()}
+        self._unsent: deque[tuple[str, Message]] = deque(maxlen=MAX_UNSENT_MESSAGES)
+        self._lock = threading.Lock()
+
+    def enable(self) -> None:
+        self.enabled = True
+
+    def disable(self) -> None:
+        self.enabled = False
+
+    def send(
+        self, type: str, blind: bool = False, retry: bool = False, retry_policy: Any = None, **fields: Any
+    ) -> None:
+        """Send one event. A blind one does not move the logical clock."""
+        group = group_from(type)
+        if not self.enabled or (self.groups and group not in self.groups):
+            return
+        event = {
+            "hostname": self.hostname,
+            "utcoffset": utcoffset(),
+            "pid": self.pid,
+            "clock": self.clock.value if blind else self.clock.forward(),
+            "timestamp": time.time(),
+            **fields,
+            "type": type,
+        }
+        with self._lock:
+            if (batch := self._batches.get(group)) is None:
+                self._queue(type.replace("-", "."), event)
+                self._send_queued(self.buffer_while_offline or retry)
+            else:
+                batch.append(event)
+                if len(batch) >= self.buffer_limit:
+                    self._flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            self._flush()
+
+    def close(self) -> None:
+        self.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _flush(self) -> None:
+        for group, batch in self._batches.items():
+            if batch:
+                self._batches[group] = []
+                self._queue(f"{group}.multi", batch)
+        self._send_queued(self.buffer_while_offline)
+
+    def _queue(self, key: str, body: Any) -> None:
+        message = transient_message(self.app.codec, self.serializer, body, {"hostname": self.hostname})
+        self._unsent.append((key, message))
+
+    def _send_queued(self, keep_on_failure: bool) -> None:
+        try:
+            while self._unsent:
+                self.app.broker.broadcast.send(self._topic, *self._unsent[0])
+                self._unsent.popleft()
+        except BrokerUnavailable:
+            if not keep_on_failure:
+                self._unsent.clear()
+                raise

@@ -1,0 +1,76 @@
+"""The table of commands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.protocol.control import Command
+    from potatoq.worker.supervisor import Supervisor
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class State:
+    """The first argument of every command."""
+
+    app: Potatoq
+    hostname: str
+    consumer: Supervisor
+    command: Command
+
+
+class Usage(NamedTuple):
+    """What the command line needs to know of a command."""
+
+    type: str = "control"  # or "inspect"
+    alias: str | None = None
+    visible: bool = True
+    default_timeout: float = 1.0
+    help: str | None = None
+    signature: str | None = None
+    args: Sequence[tuple[str, Callable[[str], Any] | None]] | None = None  # names, and how to read each
+    variadic: str | None = None  # the name of the argument that takes the remaining words
+
+
+class Panel:
+    data: ClassVar[dict[str, Callable[..., Any]]] = {}
+    meta: ClassVar[dict[str, Usage]] = {}
+
+    @classmethod
+    def register(cls, handler: Any = None, /, name: str | None = None, **usage: Any) -> Any:
+        """Add a command. It is a decorator, with or without arguments."""
+
+        def add(function: Handler) -> Handler:
+            described = Usage(**{"help": (function.__doc__ or "").strip().partition("\n")[0], **usage})
+            cls.meta[name or function.__name__] = described
+            cls.data[name or function.__name__] = function
+            if described.alias:
+                cls.data[described.alias] = function
+            return function
+
+        return add(handler) if handler else add
+
+
+def control_command(**usage: Any) -> Callable[[Handler], Handler]:
+    """Register a function as a command of `potatoq control` and `app.control.broadcast`."""
+    decorator: Callable[[Handler], Handler] = Panel.register(type="control", **usage)
+    return decorator
+
+
+def inspect_command(**usage: Any) -> Callable[[Handler], Handler]:
+    """Register a function as a command of `potatoq inspect` and `app.control.broadcast`."""
+    decorator: Callable[[Handler], Handler] = Panel.register(type="inspect", **usage)
+    return decorator
+
+
+def ok(value: Any) -> dict[str, Any]:
+    return {"ok": value}
+
+
+def nok(value: Any) -> dict[str, Any]:
+    return {"error": value}
