@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import celery
+import kombu
 
 from examples.demo import shop
 from tests.support.install import ensure_installed
@@ -73,6 +74,8 @@ def run(processes: Processes, program: str, timeout: float) -> int:
     happens(lambda: not orders.missing(), timeout)
     if missing := orders.missing():
         print(f"\n{ORDERS - len(missing)} of {ORDERS} orders shipped. MISSING after {timeout:g} s: {missing}")
+        if program == "celery":
+            print("Celery has lost those that were running. Those it had prefetched return in an hour.")
         return 1
     print(f"\n{ORDERS} of {ORDERS} orders shipped, {time.monotonic() - killed:.0f} s after the kill.")
     print("None was lost. To see Celery's own workers in the same spot: scripts/demo --worker celery")
@@ -81,12 +84,22 @@ def run(processes: Processes, program: str, timeout: float) -> int:
 
 def start_broker(broker: str, stack: ExitStack) -> str:
     if broker not in BROKERS:
-        print("1. Using your server.")
+        print(f"1. Using your server at {reach(broker)}.")
         return broker
     ensure_installed(BROKERS[broker])
     server = stack.enter_context(BROKERS[broker]())
     print(f"1. Started a throwaway {server.package} on port {server.port}.")
     return server.fresh_url()
+
+
+def reach(url: str) -> str:
+    """Return the URL with its password masked, or exit if no server answers there."""
+    with kombu.Connection(url) as connection:
+        try:
+            connection.ensure_connection(max_retries=0)
+        except kombu.exceptions.OperationalError as error:
+            sys.exit(f"Cannot use {connection.as_uri()}: {error}\nLeave --broker out for a throwaway server.")
+        return str(connection.as_uri())
 
 
 def start_worker(processes: Processes, program: str, name: str) -> Process:
