@@ -1,0 +1,111 @@
+"""Control messages and events over channels, and replies over lists, as Kombu does it."""
+
+import re
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+
+from potatoq.brokers.broadcast import Broadcast, Listener, Topic
+from potatoq.brokers.redis.routing import Router
+from potatoq.brokers.redis.store import Store
+from potatoq.brokers.redis.subscription import Subscription, literal
+from potatoq.exceptions import BrokerUnavailable
+from potatoq.protocol import envelope
+from potatoq.protocol.message import Message, UnreadableMessage
+
+# A reply that comes just as its caller leaves must not stay for ever.
+_REPLY_SECONDS = 300
+
+
+class RedisBroadcast(Broadcast):
+    def __init__(self, store: Store, router: Router) -> None:
+        self._store = store
+        self._router = router
+
+    def send(self, topic: Topic, key: str, message: Message) -> None:
+        raw, layout = envelope.pack(message, topic.exchange, key), self._store.layout
+        with self._store.server.borrowed() as link:
+            if topic.kind != "reply":
+                link.call("PUBLISH", layout.channel(topic.exchange, key), raw)
+                return
+            plan = self._store.plan()
+            for queue in self._router.lookup(link, topic.exchange, key):
+                plan.command("LPUSH", layout.queue(queue).lists[0], raw)
+                plan.command("EXPIRE", layout.queue(queue).lists[0], _REPLY_SECONDS)
+            self._store.run(plan, link)
+
+    def listen(self, topic: Topic, key: str, queue: str) -> Listener:
+        if topic.kind == "reply":
+            return _ReplyListener(self._store, topic.exchange, key, queue)
+        layout = self._store.layout
+        pattern = literal(layout.channel(topic.exchange))
+        if key and layout.channels_have_keys:
+            # A glob cannot say what an AMQP pattern does, so it only narrows what the listener filters.
+            pattern += "/" + literal(re.split(r"\.?[*#]", key)[0]) + "*"
+        return _ChannelListener(Subscription(self._store.server.link(), [pattern]), key)
+
+
+class _ChannelListener(Listener):
+    def __init__(self, subscription: Subscription, key: str) -> None:
+        self._subscription = subscription
+        self._heard: deque[bytes] = deque()
+        words = {"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}
+        self._keys = re.compile("".join(words.get(word, re.escape(f".{word}")) for word in key.split(".")))
+        self._takes_all = key in ("", "#")
+
+    def receive(self, timeout: float) -> Message | None:
+        deadline = monotonic() + timeout
+        while True:
+            if not self._heard:
+                self._heard.extend(raw for _, raw in self._subscription.read(deadline - monotonic()))
+            while self._heard:
+                if (message := _readable(self._heard.popleft())) and self._wants(message):
+                    return message
+            if monotonic() >= deadline:
+                return None
+
+    def close(self) -> None:
+        self._subscription.link.close()
+
+    def _wants(self, message: Message) -> bool:
+        if self._takes_all:
+            return True
+        info = message.properties.get("delivery_info")
+        return isinstance(info, dict) and bool(self._keys.fullmatch(f".{info.get('routing_key')}"))
+
+
+class _ReplyListener(Listener):
+    def __init__(self, store: Store, exchange: str, key: str, queue: str) -> None:
+        self._store = store
+        self._link = store.server.link()
+        self._lists = store.layout.queue(queue).lists
+        self._tables = store.layout.bindings(exchange)
+        self._binding = store.layout.separator.join((key, "", queue))
+        plan = store.plan()
+        for table in self._tables:
+            plan.command("SADD", table, self._binding)
+        plan.run(self._link)
+
+    def receive(self, timeout: float) -> Message | None:
+        deadline = monotonic() + timeout
+        while True:
+            # A timeout of 0 would block for ever.
+            seconds = max(min(deadline - monotonic(), self._link.patience / 2), 0.002)
+            if popped := self._link.call("BRPOP", *self._lists, f"{seconds:.3f}"):
+                if message := _readable(popped[1]):
+                    return message
+            elif monotonic() >= deadline:
+                return None
+
+    def close(self) -> None:
+        unbind = [("SREM", table, self._binding) for table in self._tables]
+        with suppress(BrokerUnavailable):
+            self._link.pipeline([*unbind, ("DEL", *self._lists)])
+        self._link.close()
+
+
+def _readable(raw: bytes) -> Message | None:
+    try:
+        return envelope.unpack(raw)
+    except UnreadableMessage:
+        return None

@@ -1,0 +1,45 @@
+"""The Redis driver's entry point."""
+
+from collections.abc import Sequence
+
+from potatoq.brokers.contract import Broker, Consumer
+from potatoq.brokers.redis import health
+from potatoq.brokers.redis.broadcast import RedisBroadcast
+from potatoq.brokers.redis.consumer import RedisConsumer
+from potatoq.brokers.redis.dead_letters import RedisDeadLetters
+from potatoq.brokers.redis.inspection import RedisInspection
+from potatoq.brokers.redis.publisher import Publisher
+from potatoq.brokers.redis.shared_state import RedisState
+from potatoq.brokers.redis.store import Store
+from potatoq.brokers.redis.unacked import Unacked
+from potatoq.brokers.redis.upkeep import upkeep
+from potatoq.brokers.values import BrokerConfig, Outgoing
+
+
+class RedisBroker(Broker):
+    def __init__(self, config: BrokerConfig) -> None:
+        super().__init__(config)
+        self._store = store = Store(config)
+        self._publisher = publisher = Publisher(store)
+        self.store_id = store.server.store_id
+        self.state = RedisState(store, publisher)
+        self.broadcast = RedisBroadcast(store, publisher.router)
+        self.inspection = RedisInspection(store)
+        self.dead_letters = RedisDeadLetters(store, publisher)
+        self.unacked = Unacked(store, publisher.router)
+
+    def check(self) -> list[str]:
+        return health.check(self._store)
+
+    def publish(self, batch: Sequence[Outgoing], timeout: float, retry: bool = True) -> dict[str, str]:
+        return self._publisher.publish(batch, timeout, retry) if batch else {}
+
+    def consumer(self, name: str) -> Consumer:
+        return RedisConsumer(self._store, self._publisher, name)
+
+    def upkeep(self, queues: Sequence[str], recover: bool) -> bool:
+        more = upkeep(self._store, queues, recover)
+        return (recover and self.unacked.rescue_overdue(queues)) or more
+
+    def close(self) -> None:
+        self._store.server.close()

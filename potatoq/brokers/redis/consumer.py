@@ -1,0 +1,162 @@
+"""A worker's presence on its queues, its leases and its waiting."""
+
+from __future__ import annotations
+
+import select
+import socket
+import threading
+from collections.abc import Collection, Sequence
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from potatoq.brokers.contract import Consumer, Lane
+from potatoq.brokers.redis.fanout import Relay, listening_queues
+from potatoq.brokers.redis.lane import RedisLane
+from potatoq.brokers.redis.leases import Leases
+from potatoq.brokers.redis.plan import Plan
+from potatoq.brokers.redis.publisher import Publisher
+from potatoq.brokers.redis.store import Store
+from potatoq.brokers.redis.watcher import Watcher
+from potatoq.brokers.values import Delivery, Interruption
+
+if TYPE_CHECKING:
+    from kombu import Queue
+
+# How often a long wait lets the relay check that its subscription is alive.
+_RELAY_PULSE_SECONDS = 1.0
+
+
+class RedisConsumer(Consumer):
+    def __init__(self, store: Store, publisher: Publisher, name: str) -> None:
+        self._store = store
+        self._publisher = publisher
+        self._name = name
+        self._leases = Leases(store)
+        self._watcher = Watcher(store, name)
+        self._relay: Relay | None = None
+        self._queues: tuple[Queue, ...] = ()
+        self._names: tuple[str, ...] = ()
+        self._fanouts: dict[str, set[str]] = {}
+        self._ever: dict[str, None] = {}  # every queue that it has consumed, in order
+        self._closed = False
+        # Only one thread at a time uses the watcher and the relay. Others ring to make `wait` let go.
+        self._watching = threading.Lock()
+        self._changing = threading.Lock()
+        self._ringer, self._bell = socket.socketpair()
+
+    def consume(self, queues: Sequence[Queue]) -> None:
+        with self._changing:
+            self._queues, self._names = tuple(queues), tuple(dict.fromkeys(queue.name for queue in queues))
+            self._fanouts = listening_queues(self._store, queues)
+            self._ever = self._ever | dict.fromkeys(self._names)
+            self._interrupt_wait()
+            with self._watching:
+                self._bell.recv(1)
+                self._catch_up()
+        self._attend()
+
+    def lane(self) -> Lane:
+        return RedisLane(self._store, self._publisher, self._name)
+
+    def wait(self, free_slots: int, doorbell: int, timeout: float) -> list[str]:
+        deadline = monotonic() + timeout
+        while True:
+            with self._changing:
+                self._watching.acquire()
+            try:
+                found = [] if self._closed else self._wait_once(free_slots, doorbell, deadline)
+            finally:
+                self._watching.release()
+            if found or self._closed or monotonic() >= deadline or _is_readable(doorbell):
+                return found
+
+    def decline(self, queue: str) -> None:
+        with self._watching:
+            self._watcher.tend([queue], 0)
+
+    def renew(self, tokens: Collection[str]) -> set[str]:
+        lost = self._leases.renew(tokens)
+        if not self._closed:
+            self._attend()
+        return lost
+
+    def release(self, tokens: Collection[str]) -> None:
+        self._leases.release(tokens)
+
+    def interrupt(self, token: str, cause: Interruption) -> None:
+        self._leases.interrupt(token, cause)
+
+    def peek(self, tokens: Collection[str]) -> list[Delivery]:
+        return self._leases.peek(tokens)
+
+    def close(self) -> list[str]:
+        plan, layout = self._store.plan(), self._store.layout
+        inboxes_are_final = self._stop_watching()
+        self._leave(plan, self._ever)
+        for queue in self._ever if inboxes_are_final else ():
+            plan.command("ZREM", layout.queue(queue).inboxes, self._name)
+        attended = {queue: plan.step("has_worker", plan.queue(queue)) for queue in self._ever}
+        replies = self._store.run(plan)
+        return [queue for queue, position in attended.items() if not replies[position]]
+
+    def _wait_once(self, free_slots: int, doorbell: int, deadline: float) -> list[str]:
+        self._catch_up()
+        descriptors = [doorbell, self._bell.fileno()]
+        if self._relay:
+            self._relay.forward()
+            descriptors.append(self._relay.subscription.link.fileno())
+            deadline = min(deadline, monotonic() + _RELAY_PULSE_SECONDS)
+        return self._watcher.wait(free_slots, descriptors, deadline)
+
+    def _catch_up(self) -> None:
+        """Make the watcher and the relay match the queues, after a change or a fault."""
+        if self._watcher.queues is not self._names:
+            self._watcher.watch(self._names)
+        if self._relay and (
+            self._relay.queues != self._fanouts or self._relay.subscription.link.fileno() < 0
+        ):
+            self._relay.subscription.link.close()
+            self._relay = None
+        if self._fanouts and not self._relay:
+            self._relay = Relay(self._store, self._fanouts)
+
+    def _attend(self) -> None:
+        """Show that this worker is there. It declares again too, since Redis may have restarted empty."""
+        plan, layout, names = self._store.plan(), self._store.layout, self._names
+        for command in self._publisher.router.declarations(self._queues):
+            plan.command(*command)
+        for queue in names:
+            plan.step("attend", plan.key(layout.queue(queue).workers), self._name)
+            self._empty_inboxes(plan, queue)
+        self._leave(plan, [queue for queue in self._ever if queue not in names])
+        self._store.run(plan)
+
+    def _leave(self, plan: Plan, queues: Collection[str]) -> None:
+        for queue in queues:
+            plan.command("ZREM", self._store.layout.queue(queue).workers, self._name)
+            self._empty_inboxes(plan, queue)
+
+    def _empty_inboxes(self, plan: Plan, queue: str) -> None:
+        plan.step(
+            "empty_inboxes", plan.queue(queue), plan.keys(self._store.layout.inboxes(queue, self._name))
+        )
+
+    def _interrupt_wait(self) -> None:
+        self._ringer.send(b"!")
+
+    def _stop_watching(self) -> bool:
+        with self._changing:
+            if self._closed:
+                return False
+            self._closed = True
+            self._interrupt_wait()
+            with self._watching, self._ringer, self._bell:
+                if self._relay:
+                    self._relay.subscription.link.close()
+                return self._watcher.close()
+
+
+def _is_readable(descriptor: int) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(0))

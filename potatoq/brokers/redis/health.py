@@ -1,0 +1,76 @@
+"""What a server's version and settings mean for the tasks in it."""
+
+import logging
+from contextlib import suppress
+
+from potatoq.brokers.redis.address import CONNECTION_OPTIONS
+from potatoq.brokers.redis.store import Store
+from potatoq.exceptions import ImproperlyConfigured
+
+logger = logging.getLogger(__name__)
+
+OLDEST_VERSION = (6, 2)  # for BLMOVE
+EFFECTIVE_OPTIONS = CONNECTION_OPTIONS | {
+    "db",
+    "fanout_patterns",
+    "fanout_prefix",
+    "global_keyprefix",
+    "master_name",
+    "max_connections",
+    "min_other_sentinels",
+    "password",
+    "priority_steps",
+    "queue_order_strategy",
+    "sentinel_kwargs",
+    "sep",
+    "unacked_index_key",
+    "unacked_key",
+    "unacked_mutex_key",
+    "username",
+    "virtual_host",
+    "visibility_timeout",
+    "wait_for_replicas",
+}
+
+
+def check(store: Store) -> list[str]:
+    require_version(_version(store), str(store.server.address))
+    if ignored := ignored_options(store):
+        logger.warning("These Redis transport options have no effect in Potatoq: %s.", ", ".join(ignored))
+    risks = []
+    policy = _setting(store, "maxmemory-policy")
+    if policy not in (None, "noeviction"):
+        lost = "results, unique keys and beat's leadership" if "volatile" in str(policy) else "whole queues"
+        risks.append(f"When it is full, Redis may delete {lost} (maxmemory-policy {policy}): set noeviction.")
+    if _setting(store, "appendonly") == "no":
+        risks.append("If Redis restarts, it loses the tasks since its last snapshot: set appendonly yes.")
+    return risks
+
+
+def require_version(version: str, where: str) -> None:
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_VERSION:
+        raise ImproperlyConfigured(f"Redis at {where} is version {version}. Upgrade it to 6.2 or later.")
+
+
+def ignored_options(store: Store) -> list[str]:
+    tls = store.server.address.tls
+    return sorted(
+        name for name in store.options.keys() - EFFECTIVE_OPTIONS if not (tls and name[:4] == "ssl_")
+    )
+
+
+def _version(store: Store) -> str:
+    try:
+        hello = store.server.call("HELLO", 2)
+        return str(hello[hello.index(b"version") + 1].decode())
+    except ImproperlyConfigured:
+        # HELLO, which every user may send, came with Redis 6. Any other cause is raised again here.
+        info = store.server.call("INFO", "server").decode()
+        return str(info.partition("redis_version:")[2].split()[0])
+
+
+def _setting(store: Store, name: str) -> str | None:
+    with suppress(ImproperlyConfigured):  # managed services forbid CONFIG
+        if reply := store.server.call("CONFIG", "GET", name):
+            return str(reply[1].decode())
+    return None

@@ -1,0 +1,99 @@
+"""Counting, listing and moving the messages of a queue."""
+
+from collections.abc import Collection, Sequence
+
+from potatoq.brokers.inspection import Delayed, Inspection, QueueDepth
+from potatoq.brokers.redis.layout import label
+from potatoq.brokers.redis.plan import BATCH, Plan, batches
+from potatoq.brokers.redis.store import Store
+from potatoq.brokers.redis.upkeep import recover_inboxes
+
+
+class RedisInspection(Inspection):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._layout = store.layout
+
+    def queues(self) -> list[str]:
+        return sorted(name.decode() for name in self._store.server.call("SMEMBERS", self._layout.queues))
+
+    def depth(self, queue: str) -> QueueDepth:
+        plan = self._store.plan(even_if_full=False)  # it only reads, so a read-only user may ask
+        counts = self._count(plan, queue, self._inboxes(queue))
+        return QueueDepth(*self._store.run(plan)[counts])
+
+    def ready(self, queue: str, limit: int) -> list[bytes]:
+        keys, call = self._layout.queue(queue), self._store.server.call
+
+        def ranked(lowest: str, highest: str) -> list[bytes]:
+            records = call("ZRANGEBYSCORE", keys.ranked, lowest, highest, "LIMIT", 0, limit - len(found))
+            return [record.partition(b"\n")[2] for record in records]
+
+        found: list[bytes] = []
+        found += ranked("-inf", "0")
+        for key in keys.lists:
+            if wanted := limit - len(found):
+                found += reversed(call("LRANGE", key, -wanted, -1))
+        return found + ranked("(0", "+inf")
+
+    def purge(self, queue: str) -> int:
+        plan, keys, inboxes = self._store.plan(), self._layout.queue(queue), self._inboxes(queue)
+        counts = self._count(plan, queue, inboxes)
+        private = (keys.ranked, keys.delayed, keys.parked, keys.throttled)
+        for key in (*keys.lists, *private, *(inbox for group in inboxes for inbox in group)):
+            plan.command("UNLINK", key)
+        ready, _, delayed, throttled = self._store.run(plan)[counts]
+        return int(ready + delayed + throttled)
+
+    def delayed(self, queues: Sequence[str], limit: int) -> list[Delayed]:
+        soonest: list[Delayed] = []
+        for queue in dict.fromkeys(queues):
+            soonest = sorted(soonest + self._delayed(queue, limit), key=lambda one: one.due)[:limit]
+        return soonest
+
+    def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
+        expedited = []
+        for queue in self._queues_with_delayed():
+            for batch in batches(task_ids):
+                plan = self._store.plan()
+                for task_id in batch:
+                    plan.step("expedite", plan.queue(queue), label(task_id))
+                for found in self._store.run(plan).values():
+                    expedited += [Delayed(queue, float(due), raw) for due, raw in found]
+        return expedited
+
+    def hand_back(self, queue: str, limit: int) -> int:
+        recover_inboxes(self._store, [queue])
+        total = 0
+        while total < limit:
+            plan = self._store.plan()
+            position = plan.step("hand_back", plan.queue(queue), limit - total)
+            if not (moved := self._store.run(plan)[position]):
+                break
+            total += moved
+        return total
+
+    def _inboxes(self, queue: str) -> list[tuple[bytes, ...]]:
+        consumers = self._store.server.call("ZRANGE", self._layout.queue(queue).inboxes, 0, -1)
+        return [self._layout.inboxes(queue, consumer.decode()) for consumer in consumers]
+
+    def _count(self, plan: Plan, queue: str, inboxes: list[tuple[bytes, ...]]) -> int:
+        return plan.step("depth", plan.queue(queue), *map(plan.keys, inboxes))
+
+    def _delayed(self, queue: str, limit: int) -> list[Delayed]:
+        found: list[Delayed] = []
+        for first in range(0, limit, BATCH):
+            plan = self._store.plan(even_if_full=False)
+            position = plan.step("delayed", plan.queue(queue), first, min(first + BATCH, limit) - 1)
+            page = self._store.run(plan)[position]
+            found += [Delayed(queue, float(due), raw) for due, raw in page]
+            if len(page) < BATCH:
+                break
+        return found
+
+    def _queues_with_delayed(self) -> list[str]:
+        queues = self.queues()
+        exist = self._store.server.pipeline(
+            [("EXISTS", self._layout.queue(queue).delayed) for queue in queues]
+        )
+        return [queue for queue, exists in zip(queues, exist, strict=True) if exists]

@@ -1,0 +1,166 @@
+"""A slot's connection: finishing one task and claiming the next."""
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from typing import Any
+
+from potatoq.brokers.contract import Lane
+from potatoq.brokers.redis import dead_letters
+from potatoq.brokers.redis.layout import label
+from potatoq.brokers.redis.leases import GATED, Leases, read_delivery
+from potatoq.brokers.redis.plan import Plan, milliseconds
+from potatoq.brokers.redis.publisher import Publisher
+from potatoq.brokers.redis.scripts import bundled
+from potatoq.brokers.redis.store import Store
+from potatoq.brokers.rotation import Rotation
+from potatoq.brokers.values import DeadLetter, Delivery, Gate, Park, RateGate, Settlement
+from potatoq.protocol.message import Message
+
+_TURN = bundled("layout", "claim", "turn")
+# Lua cannot unpack more than about 8,000 values, and a larger batch would gain nothing.
+_MOST_AT_ONCE = 500
+
+Turn = tuple[list[bool], list[Delivery]]
+
+
+class RedisLane(Lane):
+    def __init__(self, store: Store, publisher: Publisher, consumer: str) -> None:
+        self._store = store
+        self._layout = store.layout
+        self._publisher = publisher
+        self._consumer = consumer
+        self._link = store.server.link()
+        self._strategy = store.options.get("queue_order_strategy")
+        self._rotation = Rotation([])
+        self._constants = (b"%d" % len(store.layout.steps), b"%f" % store.config.lease_seconds)
+        self._claim_keys = lru_cache(maxsize=256)(self._keys_to_claim_from)
+        # Tokens that a turn finished before a later round trip failed, which its repeat still reports.
+        self._finished: Collection[str] = ()
+
+    def turn(
+        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
+    ) -> Turn:
+        tokens = tokens[:_MOST_AT_ONCE]
+        if len(self.queues) < 2 or not tokens or self._strategy == "priority":
+            held, deliveries = self._round_trip(settlements, tokens, self.queues, woken_by)
+        elif self._strategy == "sorted":
+            held, deliveries = self._round_trip(settlements, tokens, sorted(self.queues), woken_by)
+        else:
+            held, deliveries = self._rotate(settlements, tokens, woken_by)
+        if self._finished:
+            held = [
+                ok or one.delivery.token in self._finished for ok, one in zip(held, settlements, strict=True)
+            ]
+            self._finished = ()
+        return held, deliveries
+
+    def release(self, tokens: Collection[str]) -> None:
+        Leases(self._store).release(tokens, self._link)
+
+    def admit(self, delivery: Delivery, message: Message, gates: Sequence[Gate]) -> bool:
+        delivery.receipt = GATED
+        plan = self._store.plan()
+        arguments: list[Any] = []
+        for gate in gates:
+            kind, size = ("r", 1 / gate.per_second) if isinstance(gate, RateGate) else ("c", gate.limit)
+            name = kind + label(gate.key)
+            arguments += (name, size, plan.key(self._layout.ours("pace", name)))
+        passed = plan.step("admit", plan.queue(delivery.queue), delivery.token, int(message.rank), *arguments)
+        return bool(self._store.run(plan, self._link)[passed])
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _rotate(
+        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str]
+    ) -> Turn:
+        if self._rotation.queues != (queues := list(self.queues)):
+            self._rotation = Rotation(queues)
+        attempts = self._rotation.attempts(woken_by)
+        group = next(attempts)
+        held, deliveries = self._round_trip(settlements, tokens, group, woken_by)
+        self._rotation.record(group, deliveries[0].queue if deliveries else None)
+        if not deliveries and (rest := next(attempts, None)):
+            finished = [one.delivery.token for one, ok in zip(settlements, held, strict=True) if ok]
+            self._finished = {*self._finished, *finished}
+            _, deliveries = self._round_trip((), tokens, rest, ())
+            self._rotation.record(rest, deliveries[0].queue if deliveries else None)
+        return held, deliveries
+
+    def _round_trip(
+        self,
+        settlements: Sequence[Settlement],
+        tokens: Sequence[str],
+        queues: Sequence[str],
+        woken_by: Collection[str],
+    ) -> Turn:
+        claim_keys = self._claim_keys(tuple(queues)) if tokens else ()
+        queue = settlements[0].delivery.queue if settlements else ""
+        acks = [
+            one.delivery.token
+            for one in settlements
+            if not (one.fate or one.results or one.follow_ups or one.delivery.receipt)
+            and one.delivery.queue == queue
+        ]
+        if woken_by or len(acks) < len(settlements) or len(acks) > _MOST_AT_ONCE:
+            return self._run_plan(settlements, tokens, claim_keys, woken_by)
+        layout = self._layout
+        keys = (layout.held, layout.revoked, layout.queue(queue).leases, *claim_keys)
+        reply = self._link.run(_TURN, keys, (*self._constants, len(acks), *acks, *tokens))
+        return [flag == ord("1") for flag in reply.pop()], _deliveries(reply)
+
+    def _run_plan(
+        self,
+        settlements: Sequence[Settlement],
+        tokens: Sequence[str],
+        claim_keys: tuple[bytes, ...],
+        woken_by: Collection[str],
+    ) -> Turn:
+        plan = self._store.plan()
+        guards = [self._settle(plan, settlement) for settlement in settlements]
+        for queue in set(woken_by):
+            plan.step(
+                "empty_inboxes", plan.queue(queue), plan.keys(self._layout.inboxes(queue, self._consumer))
+            )
+        claim = -1
+        if claim_keys:
+            first = plan.keys(claim_keys)
+            claim = plan.step("claim", first, first + len(claim_keys) - 1, *tokens)
+        replies = self._store.run(plan, self._link)
+        return [guard in replies for guard in guards], _deliveries(replies.get(claim, ()))
+
+    def _settle(self, plan: Plan, settlement: Settlement) -> int:
+        """Add a settlement. The lease ends last, so a script that fails halfway loses nothing."""
+        delivery = settlement.delivery
+        follow_ups = self._publisher.route(self._link, settlement.follow_ups)
+        leases = plan.key(self._layout.queue(delivery.queue).leases)
+        with plan.guard("holds", leases, delivery.token) as held:
+            self._publisher.check_targets(plan, follow_ups)
+            for result in settlement.results:
+                expiry = milliseconds(result.expires_in) if result.expires_in else 0
+                plan.step("store_result", plan.key(result.key), expiry, result.payload)
+            for routed in follow_ups:
+                self._publisher.add(plan, routed)
+            self._end_lease(plan, leases, delivery, settlement.fate)
+        return held
+
+    def _end_lease(self, plan: Plan, leases: int, delivery: Delivery, fate: Park | DeadLetter | None) -> None:
+        if isinstance(fate, DeadLetter):
+            dead_letters.add(plan, self._store, fate)
+        if isinstance(fate, Park):
+            task_id, rank = label(fate.message.task_id), int(fate.message.rank)
+            plan.step("park", plan.queue(delivery.queue), delivery.token, task_id, rank, fate.due)
+        elif delivery.receipt:
+            plan.step("end_lease", plan.queue(delivery.queue), delivery.token)
+        else:
+            plan.step("acknowledge", leases, delivery.token)
+
+    def _keys_to_claim_from(self, queues: tuple[str, ...]) -> tuple[bytes, ...]:
+        return tuple(key for queue in dict.fromkeys(queues) for key in self._layout.queue(queue).for_claims)
+
+
+def _deliveries(reply: Sequence[bytes]) -> list[Delivery]:
+    return [
+        read_delivery(reply[at].decode(), reply[at + 1], reply[at + 2].decode() or None)
+        for at in range(0, len(reply), 3)
+    ]

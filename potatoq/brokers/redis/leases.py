@@ -1,0 +1,71 @@
+"""Leases by their tokens alone, as the supervisor knows them."""
+
+from collections.abc import Collection
+
+from potatoq.brokers.redis.layout import name_of
+from potatoq.brokers.redis.link import Link
+from potatoq.brokers.redis.plan import batches
+from potatoq.brokers.redis.store import Store
+from potatoq.brokers.values import Delivery, Interruption
+
+# The `receipt` of a delivery whose lease may hold permits, which must be freed when it ends.
+GATED = "gated"
+# How `held` continues after the claim's time for nearly every message.
+_UNREMARKABLE = b"-\n1 0 0 - 0 -\n"
+
+
+def read_delivery(token: str, held: bytes, unrevoked: str | None = None) -> Delivery:
+    """Read a value of the `held` hash."""
+    queue, seconds, microseconds, rest = held.split(b" ", 3)
+    claimed_at = int(seconds) + int(microseconds) / 1e6
+    if rest.startswith(_UNREMARKABLE):
+        return Delivery(token, name_of(queue), rest[len(_UNREMARKABLE) :], claimed_at, unrevoked)
+    gates, record, raw = rest.split(b"\n", 2)
+    _, _, runs, cause, expedited, _ = record.split(b" ")
+    interruption = None if cause == b"-" else Interruption(cause.decode())
+    receipt = None if gates == b"-" else GATED
+    return Delivery(
+        token, name_of(queue), raw, claimed_at, unrevoked, int(runs), interruption, expedited == b"1", receipt
+    )
+
+
+class Leases:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def renew(self, tokens: Collection[str]) -> set[str]:
+        lost = set(tokens)
+        for batch in batches(tokens):
+            plan, layout = self._store.plan(), self._store.layout
+            positions = {
+                token: plan.step("renew", plan.key(layout.queue(queue).leases), token)
+                for token, queue in self._queues_of(batch)
+            }
+            replies = self._store.run(plan)
+            lost.difference_update(token for token, position in positions.items() if replies[position])
+        return lost
+
+    def release(self, tokens: Collection[str], link: Link | None = None) -> None:
+        # Each goes to the very head, so the last must go first.
+        for batch in batches(reversed(list(tokens))):
+            plan = self._store.plan()
+            for token, queue in self._queues_of(batch, link):
+                plan.step("release", plan.queue(queue), token)
+            self._store.run(plan, link)
+
+    def interrupt(self, token: str, cause: Interruption) -> None:
+        plan = self._store.plan()
+        for _, queue in self._queues_of([token]):
+            plan.step("interrupt", plan.queue(queue), token, cause.value)
+        self._store.run(plan)
+
+    def peek(self, tokens: Collection[str]) -> list[Delivery]:
+        values = self._store.server.call("HMGET", self._store.layout.held, *tokens) if tokens else ()
+        return [read_delivery(token, held) for token, held in zip(tokens, values, strict=True) if held]
+
+    def _queues_of(self, tokens: list[str], link: Link | None = None) -> list[tuple[str, str]]:
+        # A step of its own, since a script can use only the keys that were declared for it.
+        plan = self._store.plan()
+        positions = {token: plan.step("queue_of", token) for token in tokens}
+        replies = self._store.run(plan, link)
+        return [(token, name_of(replies[at])) for token, at in positions.items() if at in replies]

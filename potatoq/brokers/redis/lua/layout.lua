@@ -1,0 +1,47 @@
+-- The map of the keys, and the formats of what they hold. Every script starts with this file.
+--
+-- Celery's keys, after `global_keyprefix`:
+--   <queue>, <queue><sep><step>   list  ready envelopes; producers push left, workers pop right
+--   _kombu.binding.<exchange>     set   routes
+--
+-- Ours, after `<global_keyprefix>potatoq:v1:`. A label is a percent-encoded name, so it holds no space.
+--   held                  hash  token -> lease line, then record
+--   revoked               zset  key, scored by its expiry
+--   sequence              int   the source of stamps, which keep records distinct and in order
+--   queues                set   names
+--   leases:<label>        zset  token, scored by its deadline
+--   ranked:<label>        zset  stamp and record; negative scores go before Celery's lists, positive after
+--   delayed:<label>       zset  "<stamp><id label>", scored by its due time
+--   parked:<label>        lex   "<id label> <stamp><record>"
+--   bell:<label>          list  one item, which tells an idle worker to look at the queue's private keys
+--   workers:<label>       zset  consumer, scored by the end of its presence
+--   inboxes:<label>       zset  consumer, scored by the time from which its inboxes are abandoned
+--   inbox:<label>:<consumer>:<n>  list  what a blocked wait took from the queue's list number n
+--   throttled:<label>     lex   "<gate> <order><stamp><record>": one line for each gate
+--   looks:<label>         zset  gate, scored by the time to look at its line again
+--   lines                 lex   "<gate> <label>" for each line
+--   gates                 hash  gate -> "<size> <cursor>", while it has a line
+--   permits               lex   "<gate> t<token>" for a run, "<gate> o<expiry><stamp>" for an offer
+--   pace:<gate>           str   the time of a rate gate's last start
+--   unique:<key>, leader:<role>, relayed:<label>:<digest>   str, with an expiry
+--   records:<space>       hash  shared state
+--   dead:order, dead:evictable   lex   "<time><id label>": all letters, and those that ran to their end
+--   dead:tasks            lex   "<task id label> <id label>"
+--   dead:facts, dead:raw  hash  id label -> "<bytes> <time> <task id label> <group>\n<JSON>", and the envelope
+--   dead:counts           hash  group -> letters, and "bytes" -> their total size
+--
+-- "lex" is a sorted set whose scores are all 0, read by ranges of its members.
+--   record:      "<list number> <rank> <interrupted runs> <cause> <expedited> <place in a line>\n<envelope>"
+--   lease line:  "<label> <claimed, seconds> <microseconds> <gates passed>\n"
+-- An absent field is "-". An envelope is opaque bytes, since cjson would change its numbers.
+
+local call = redis.call
+local HELD, REVOKED = KEYS[1], KEYS[2]
+local LISTS, LEASE = tonumber(ARGV[1]), tonumber(ARGV[2])
+local clock = call('TIME')
+local now = clock[1] + clock[2] / 1e6
+
+-- The keys of a queue are adjacent in KEYS: leases, ranked, Celery's lists, and then the rest.
+local function label_at(at)
+  return string.sub(KEYS[at], #HELD - #'held' + #'leases:' + 1)
+end

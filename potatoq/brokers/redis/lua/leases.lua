@@ -1,0 +1,128 @@
+-- What can happen to a message while it is held.
+
+-- Return the message, its lease line up to the gates, and the gates that it has passed.
+local function read_held(token)
+  local value = call('HGET', HELD, token)
+  if not value then return nil end
+  local _, stop, line, gates = string.find(value, '^(%S* %d+ %d+ )(%S+)\n')
+  return read_record(value, stop + 1), line, gates
+end
+
+-- Return the message, or nil if the token holds none of this queue.
+local function end_lease(queue, token)
+  if call('ZREM', queue.leases, token) == 0 then return nil end
+  local m, _, gates = read_held(token)
+  if not m then return nil end
+  call('HDEL', HELD, token)
+  free_permits(queue, token, gates)
+  spend(#m.raw)
+  return m
+end
+
+-- A Celery producer's message has its rank only in a header. In JSON this text can be nothing but a key.
+local function with_header_rank(m)
+  local _, colon = string.find(m.raw, '"potatoq_priority":', 1, true)
+  local rank = colon and tonumber(string.match(m.raw, '^ ?(%-?%d+)[,}]', colon + 1))
+  if rank and m.rank == 0 then m.rank = math.max(-100, math.min(100, rank)) end
+  return m
+end
+
+local function interrupt(queue, token, cause)
+  local m = end_lease(queue, token)
+  if m then
+    m.runs, m.cause = m.runs + 1, cause
+    enqueue(queue, with_header_rank(m))
+  end
+end
+
+local function expired_leases(queue, limit)
+  return call('ZRANGEBYSCORE', queue.leases, '-inf', now, 'LIMIT', 0, limit)
+end
+
+function steps.claim(first, last, ...)
+  return claim(tonumber(first), tonumber(last), {...})
+end
+
+-- A guard: the token still holds a message of this queue.
+function steps.holds(leases, token)
+  return call('ZSCORE', key_at(leases), token) and 1 or false
+end
+
+-- Only for a lease that has passed no gate.
+function steps.acknowledge(leases, token)
+  call('ZREM', key_at(leases), token)
+  call('HDEL', HELD, token)
+end
+
+function steps.end_lease(at, token)
+  end_lease(queue_at(at), token)
+end
+
+function steps.park(at, token, id, rank, due)
+  local queue = queue_at(at)
+  local m = end_lease(queue, token)
+  if m then
+    m.rank, m.place, m.expedited = tonumber(rank), false, false
+    park(queue, m, id, due)
+  end
+end
+
+function steps.release(at, token)
+  local queue = queue_at(at)
+  local m = end_lease(queue, token)
+  if m then enqueue(queue, with_header_rank(m), true) end
+end
+
+function steps.interrupt(at, token, cause)
+  interrupt(queue_at(at), token, cause)
+end
+
+function steps.renew(leases, token)
+  if not call('ZSCORE', key_at(leases), token) then return 0 end
+  call('ZADD', key_at(leases), now + LEASE, token)
+  return 1
+end
+
+function steps.queue_of(token)
+  return string.match(call('HGET', HELD, token) or '', '^(%S*) ')
+end
+
+function steps.recover(at, cause)
+  local queue = queue_at(at)
+  repeat
+    local tokens = expired_leases(queue, affordable())
+    for _, token in ipairs(tokens) do interrupt(queue, token, cause) end
+  until #tokens == 0 or budget < 1
+  return #expired_leases(queue, 1)
+end
+
+function steps.admit(at, token, rank, ...)
+  local queue = queue_at(at)
+  local m, line, passed = read_held(token)
+  if not m then return 0 end
+  local gates, closed = gates_ahead(passed, {...}), nil
+  local waited = m.place or m.runs > 0
+  for _, gate in ipairs(gates) do
+    if m.place then use_up_offer(gate.name) end
+    if not closed and not has_room(queue, gate, waited) then closed = gate end
+  end
+  if closed then
+    end_lease(queue, token)
+    m.rank = tonumber(rank)
+    join_line(queue, closed, m)
+  else
+    for _, gate in ipairs(gates) do
+      pass(gate, token, waited)
+      passed = (passed == '-' and '' or passed .. ',') .. gate.name
+    end
+    m.place = false
+    call('HSET', HELD, token, line .. passed .. '\n' .. record_of(m))
+  end
+  for _, gate in ipairs(gates) do
+    if count_lines(gate.name) > 0 then
+      write_gate(gate.name, gate.size, gate.cursor)
+      open(queue, gate.name)
+    end
+  end
+  return closed and 0 or 1
+end

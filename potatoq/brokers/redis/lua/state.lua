@@ -1,0 +1,50 @@
+-- Results, unique keys, roles, records and revokes.
+
+-- Any command whose key is declared.
+function steps.command(name, key, ...)
+  return call(name, key_at(key), ...)
+end
+
+function steps.broadcast(channel, raw)
+  return call('PUBLISH', channel, raw)
+end
+
+function steps.store_result(key, milliseconds, payload)
+  key = key_at(key)
+  -- The status is a record's first field in every serializer.
+  if string.find(call('GETRANGE', key, 0, 39), 'SUCCESS', 1, true) then return end
+  if milliseconds == '0' then call('SET', key, payload) else call('SET', key, payload, 'PX', milliseconds) end
+  call('PUBLISH', key, payload)
+end
+
+-- A guard that takes a key if it is free. Its reply is the owner.
+function steps.own(key, owner, milliseconds)
+  call('SET', key_at(key), owner, 'NX', 'PX', milliseconds)
+  local actual = call('GET', key_at(key))
+  return actual, actual ~= owner
+end
+
+-- A guard: the key has this value.
+function steps.equals(key, value)
+  return call('GET', key_at(key)) == value and 1 or false
+end
+
+-- A guard: the record is as it was read. With no `expected`, there must be none.
+function steps.record_is(key, field, expected)
+  return call('HGET', key_at(key), field) == (expected or false) and 1 or false
+end
+
+function steps.revoke(seconds, ...)
+  for _, key in ipairs({...}) do call('ZADD', REVOKED, 'GT', now + seconds, key) end
+end
+
+function steps.any_revoked(...)
+  for _, expiry in ipairs(call('ZMSCORE', REVOKED, ...)) do
+    if expiry and tonumber(expiry) > now then return 1 end
+  end
+  return 0
+end
+
+function steps.revoked(limit)
+  return call('ZREVRANGEBYSCORE', REVOKED, '+inf', now, 'LIMIT', 0, limit)
+end

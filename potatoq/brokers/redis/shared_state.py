@@ -1,0 +1,102 @@
+"""Records, roles, revokes and unique keys."""
+
+from collections.abc import Collection, Sequence
+
+from potatoq.brokers.redis.layout import label, name_of
+from potatoq.brokers.redis.plan import batches, milliseconds
+from potatoq.brokers.redis.publisher import Publisher
+from potatoq.brokers.redis.store import Store
+from potatoq.brokers.shared_state import SharedState, Swap
+from potatoq.brokers.values import UniqueKey
+
+
+class RedisState(SharedState):
+    def __init__(self, store: Store, publisher: Publisher) -> None:
+        self._store = store
+        self._publisher = publisher
+        self._layout = store.layout
+        self._call = store.server.call
+
+    def now(self) -> float:
+        seconds, microseconds = self._call("TIME")
+        return int(seconds) + int(microseconds) / 1e6
+
+    def read(self, space: str) -> dict[str, str]:
+        flat = [item.decode() for item in self._call("HGETALL", self._layout.ours("records", space))]
+        return dict(zip(flat[::2], flat[1::2], strict=True))
+
+    def write(self, space: str, key: str, value: str | None) -> None:
+        # In a plan, so that an operator can pause a queue on a full Redis.
+        plan = self._store.plan()
+        plan.command(*self._setting(space, key, value))
+        self._store.run(plan)
+
+    def swap(self, space: str, swaps: Sequence[Swap]) -> list[bool]:
+        return [swapped for batch in batches(swaps) for swapped in self._swap(space, batch)]
+
+    def lead(self, role: str, candidate: str, seconds: float) -> bool:
+        plan, key = self._store.plan(), self._layout.ours("leader", role)
+        with plan.guard("own", plan.key(key), candidate, milliseconds(seconds)):
+            extended = plan.command("PEXPIRE", key, milliseconds(seconds))
+        return extended in self._store.run(plan)
+
+    def resign(self, role: str, candidate: str) -> None:
+        plan, key = self._store.plan(), self._layout.ours("leader", role)
+        with plan.guard("equals", plan.key(key), candidate):
+            plan.command("DEL", key)
+        self._store.run(plan)
+
+    def leader(self, role: str) -> str | None:
+        leader = self._call("GET", self._layout.ours("leader", role))
+        return None if leader is None else leader.decode()
+
+    def revoke(self, keys: Collection[str], seconds: float) -> None:
+        for batch in batches(keys):
+            self._store.ask("revoke", seconds, *map(_encode, batch))
+
+    def unrevoke(self, keys: Collection[str]) -> None:
+        for batch in batches(keys):
+            self._call("ZREM", self._layout.revoked, *map(_encode, batch))
+
+    def any_revoked(self, keys: Collection[str]) -> bool:
+        return any(self._store.ask("any_revoked", *map(_encode, batch)) for batch in batches(keys))
+
+    def revoked(self, limit: int) -> list[str]:
+        return [key.decode(errors="surrogatepass") for key in self._store.ask("revoked", limit)]
+
+    def reserve(self, unique: UniqueKey, task_id: str) -> str:
+        plan = self._store.plan()
+        owner = plan.step("own", *self._publisher.ownership(plan, unique, task_id))
+        return name_of(self._store.run(plan)[owner])
+
+    def reopen_gate(self, key: str) -> None:
+        with self._store.server.borrowed() as link:
+            for kind in "rc":
+                gate = (kind + label(key)).encode()
+                link.call("HDEL", self._layout.gates, gate)
+                self._store.open_lines(link, gate)
+
+    def _setting(self, space: str, key: str, value: str | None) -> tuple[str, bytes, *tuple[str, ...]]:
+        records = self._layout.ours("records", space)
+        return ("HDEL", records, key) if value is None else ("HSET", records, key, value)
+
+    def _swap(self, space: str, swaps: Sequence[Swap]) -> list[bool]:
+        plan, guards = self._store.plan(even_if_full=False), []
+        records = plan.key(self._layout.ours("records", space))
+        with self._store.server.borrowed() as link:
+            for swap in swaps:
+                messages = self._publisher.route(link, swap.publish)
+                expected = () if swap.expected is None else (swap.expected,)
+                with plan.guard("record_is", records, swap.key, *expected) as guard:
+                    guards.append(guard)
+                    self._publisher.check_targets(plan, messages)
+                    for routed in messages:
+                        self._publisher.add(plan, routed)
+                    plan.command(*self._setting(space, swap.key, swap.value))
+            replies = plan.run(link)
+        return [guard in replies for guard in guards]
+
+
+def _encode(key: str) -> bytes:
+    """A task id comes from JSON, which can carry a lone surrogate."""
+    return key.encode(errors="surrogatepass")

@@ -1,0 +1,56 @@
+"""The chores that any worker or beat does for a set of queues."""
+
+from collections.abc import Sequence
+
+from potatoq.brokers.redis import dead_letters
+from potatoq.brokers.redis.plan import batches
+from potatoq.brokers.redis.store import Store
+from potatoq.brokers.values import Interruption
+
+_QUEUES_PER_SCRIPT = 25
+
+
+def upkeep(store: Store, queues: Sequence[str], recover: bool) -> bool:
+    plan = store.plan()
+    plan.step("prune", plan.key(store.layout.revoked))
+    dead_letters.bound(plan, store)
+    more = any(store.run(plan).values())
+    for batch in batches(queues, _QUEUES_PER_SCRIPT):
+        if recover:
+            more |= _recover_leases(store, batch)
+            recover_inboxes(store, batch)
+        more |= _tend(store, batch)
+    return more
+
+
+def recover_inboxes(store: Store, queues: Sequence[str]) -> int:
+    """Put back what the waits of dead workers took, counting nothing. Return how many messages."""
+    plan, layout = store.plan(), store.layout
+    positions = {queue: plan.step("overdue", plan.key(layout.queue(queue).inboxes)) for queue in queues}
+    overdue = store.run(plan)
+    plan, emptied = store.plan(), []
+    for queue, position in positions.items():
+        register = layout.queue(queue).inboxes
+        for consumer in overdue[position]:
+            with plan.guard("still_overdue", plan.key(register), consumer):
+                inboxes = plan.keys(layout.inboxes(queue, consumer.decode()))
+                emptied.append(plan.step("empty_inboxes", plan.queue(queue), inboxes))
+                plan.command("ZREM", register, consumer)
+    replies = store.run(plan)
+    return sum(replies.get(position, 0) for position in emptied)
+
+
+def _recover_leases(store: Store, queues: Sequence[str]) -> bool:
+    plan = store.plan()
+    left = [plan.step("recover", plan.queue(queue), Interruption.LEASE_EXPIRED.value) for queue in queues]
+    replies = store.run(plan)
+    return any(replies[position] for position in left)
+
+
+def _tend(store: Store, queues: Sequence[str]) -> bool:
+    plan = store.plan()
+    for queue in queues:
+        plan.step("prune", plan.key(store.layout.queue(queue).workers))
+    tended = [plan.step("tend", plan.queue(queue), 0) for queue in queues]
+    replies = store.run(plan)
+    return any(replies[position][1] == 0 for position in tended)
