@@ -1,0 +1,69 @@
+"""The contract suite runs once for each entry of `KINDS`, and looks at a broker only through the contract.
+
+A test marked `needs(...)` is not collected for a broker that lacks one of those capabilities.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pytest
+
+from potatoq.brokers.contract import Broker, Capability
+from tests.contract.harness import Harness, Worker
+from tests.support.proxy import Proxy
+
+
+@dataclass(frozen=True)
+class Kind:
+    url_fixture: str  # gives the URL of an empty broker
+    capabilities: frozenset[Capability] = frozenset(Capability)
+    over_tcp: bool = True  # tests that use `proxy` need it
+    urgent_priority: int = 9  # in Celery's `priority` property
+    patient_priority: int = 0
+
+
+KINDS = {
+    "redis": Kind("redis_url", urgent_priority=0, patient_priority=9),
+}
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "needs(*capabilities): a contract test for brokers that have them")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "kind" in metafunc.fixturenames:
+        needed = {one for mark in metafunc.definition.iter_markers("needs") for one in mark.args}
+        fitting = {
+            name: kind
+            for name, kind in KINDS.items()
+            if needed <= kind.capabilities and (kind.over_tcp or "proxy" not in metafunc.fixturenames)
+        }
+        metafunc.parametrize("kind", fitting.values(), ids=fitting)
+
+
+@pytest.fixture
+def url(kind: Kind, request: pytest.FixtureRequest) -> str:
+    return str(request.getfixturevalue(kind.url_fixture))
+
+
+@pytest.fixture
+def harness(url: str) -> Iterator[Harness]:
+    with Harness(url) as harness:
+        yield harness
+
+
+@pytest.fixture
+def broker(harness: Harness) -> Broker:
+    return harness.broker
+
+
+@pytest.fixture
+def worker(harness: Harness) -> Worker:
+    """A worker on the queue "q", whose leases outlast the test."""
+    return harness.worker()
+
+
+@pytest.fixture
+def proxy(url: str, harness: Harness) -> Proxy:
+    return harness.enter_context(Proxy(url))

@@ -1,0 +1,157 @@
+import pytest
+
+from potatoq.brokers.contract import Capability
+from potatoq.brokers.values import ConcurrencyGate, Interruption, Park, RateGate
+from tests.contract.harness import HOUR, SHORT_LEASE, letter, numbered, task
+from tests.support.wait import until
+
+HOURLY = RateGate("mail", 1 / HOUR)
+ONE = ConcurrencyGate("import", 1)
+
+
+def admitted(worker, *gates, recover=False):
+    """Claim until a message passes."""
+    while not worker.admit(delivery := worker.claim(recover), *gates):
+        pass
+    return delivery
+
+
+def line_up(harness, worker, ids, *gates):
+    """Return the first of these tasks, which has passed. The others wait."""
+    harness.publish(*ids)
+    deliveries = [worker.claim() for _ in ids]
+    assert [worker.admit(one, *gates) for one in deliveries] == [True] + [False] * (len(ids) - 1)
+    return deliveries[0]
+
+
+class TestRate:
+    def test_it_holds_across_workers_and_queues(self, harness):
+        gate, workers = RateGate("mail", 40), [harness.worker("a"), harness.worker("b")]
+        harness.publish(*(task(name, queue) for queue in "ab" for name in numbered(10, queue)))
+        began, starts = harness.broker.state.now(), []
+
+        def all_started():
+            for worker in workers:
+                for delivery in worker.try_claim(seconds=0):
+                    if worker.admit(delivery, gate):
+                        starts.append(harness.broker.state.now())
+                        worker.finish(delivery)
+            return len(starts) == 20
+
+        until(all_started)
+        assert all(start - began >= number / 40 - 0.001 for number, start in enumerate(starts))
+
+    def test_throttled_messages_keep_their_order_and_count_no_run(self, harness, worker):
+        harness.publish(*numbered(8))
+        started = [admitted(worker, RateGate("mail", 30)) for _ in range(8)]
+        assert [worker.id_of(delivery) for delivery in started] == numbered(8)
+        assert {delivery.interrupted_runs for delivery in started} == {0}
+
+    def test_a_throttled_message_holds_no_lease_and_blocks_nothing(self, harness, worker):
+        line_up(harness, worker, ["first"], HOURLY)
+        harness.publish("throttled", "free")
+        throttled = worker.claim()
+        assert not worker.admit(throttled, HOURLY)
+        assert worker.consumer.renew([throttled.token]) == {throttled.token}
+        assert worker.take(1) == ["free"]
+        assert worker.finds_nothing()
+
+    def test_admitting_again_gives_the_same_answer_and_takes_nothing_more(self, harness, worker):
+        harness.publish("first", "second")
+        first, second = worker.claim(), worker.claim()
+        assert worker.admit(first, HOURLY) and worker.admit(first, HOURLY)
+        assert not worker.admit(second, HOURLY) and not worker.admit(second, HOURLY)
+        worker.broker.state.reopen_gate("mail")
+        assert worker.take(1) == ["second"]
+        assert worker.finds_nothing()
+
+    def test_gates_with_other_keys_are_independent(self, harness, worker):
+        line_up(harness, worker, ["first", "second"], HOURLY)
+        harness.publish("other")
+        assert worker.admit(worker.claim(), RateGate("mail 2", 1 / HOUR))
+
+    def test_a_removed_limit_frees_the_whole_line(self, harness, worker):
+        line_up(harness, worker, numbered(260), HOURLY)
+        harness.broker.state.reopen_gate("mail")
+        assert worker.take(259) == numbered(260)[1:]
+
+    def test_a_raised_limit_applies_to_those_that_wait(self, harness, worker):
+        line_up(harness, worker, numbered(4), HOURLY)
+        harness.broker.state.reopen_gate("mail")
+        assert [worker.id_of(admitted(worker, RateGate("mail", 50))) for _ in range(3)] == numbered(4)[1:]
+
+    def test_reopening_does_not_lift_a_limit_that_is_still_there(self, harness, worker):
+        line_up(harness, worker, ["first", "second"], HOURLY)
+        harness.broker.state.reopen_gate("mail")
+        assert not worker.admit(worker.claim(), HOURLY)
+        assert worker.finds_nothing()
+
+
+@pytest.mark.needs(Capability.CONCURRENCY_LIMITS)
+class TestConcurrency:
+    def test_only_the_limit_runs_and_each_finish_lets_in_the_next(self, harness, worker):
+        gate = ConcurrencyGate("import", 2)
+        harness.publish(*numbered(5))
+        deliveries = [worker.claim() for _ in range(5)]
+        assert [worker.admit(one, gate) for one in deliveries] == [True, True, False, False, False]
+        running = deliveries[:2]
+        for expected in ("t2", "t3", "t4"):
+            assert worker.finds_nothing()
+            assert worker.finish(running.pop(0))
+            running.append(admitted(worker, gate))
+            assert worker.id_of(running[-1]) == expected
+
+    @pytest.mark.parametrize("ending", ["letter", "park", "retry", "peeked", "release", "interrupt"])
+    def test_a_permit_ends_with_its_lease(self, harness, worker, ending):
+        first = line_up(harness, worker, ["first", "second"], ONE)
+        later = first.claimed_at + HOUR
+        {
+            "letter": lambda: worker.finish(first, fate=letter(first, "l")),
+            "park": lambda: worker.finish(first, fate=Park(later, worker.broker.decode(first.raw))),
+            "retry": lambda: worker.finish(first, follow_ups=[task("first", due=later)]),
+            "peeked": lambda: worker.finish(worker.consumer.peek([first.token])[0]),
+            "release": lambda: worker.consumer.release([first.token]),
+            "interrupt": lambda: worker.consumer.interrupt(first.token, Interruption.WORKER_LOST),
+        }[ending]()
+        if worker.id_of(delivery := admitted(worker, ONE)) == "first":
+            worker.finish(delivery)
+            delivery = admitted(worker, ONE)
+        assert worker.id_of(delivery) == "second"
+
+    def test_a_crash_frees_the_permit(self, harness):
+        line_up(harness, harness.worker(lease_seconds=SHORT_LEASE), ["first", "second"], ONE)
+        survivor, ran = harness.worker(), set()
+        for _ in range(2):
+            delivery = admitted(survivor, ONE, recover=True)
+            ran.add(survivor.id_of(delivery))
+            survivor.finish(delivery)
+        assert ran == {"first", "second"}
+
+    def test_a_permit_passes_to_another_queue(self, harness, worker):
+        first, other = line_up(harness, worker, ["first"], ONE), harness.worker("other")
+        harness.publish(task("second", "other"))
+        assert not other.admit(other.claim(), ONE)
+        worker.finish(first)
+        assert other.id_of(admitted(other, ONE)) == "second"
+
+    def test_an_offered_task_that_never_asks_for_its_permit_does_not_stall_the_line(self, harness, worker):
+        worker.finish(line_up(harness, worker, ["first", "revoked", "third"], ONE))
+        assert worker.take(1) == ["revoked"]
+        assert worker.id_of(admitted(worker, ONE)) == "third"
+
+    def test_a_message_passes_all_its_gates_or_none(self, harness, worker):
+        line_up(harness, worker, ["holder"], ONE)
+        harness.publish("both", "rate only")
+        assert not worker.admit(worker.claim(), HOURLY, ONE)
+        assert worker.admit(worker.claim(), HOURLY)
+
+    def test_two_gates_let_everything_through_in_the_end(self, harness, worker):
+        harness.publish(*numbered(6))
+        gates, ran = (RateGate("mail", 30), ONE), []
+        for _ in range(6):
+            delivery = admitted(worker, *gates)
+            for rival in worker.try_claim():
+                assert not worker.admit(rival, *gates)
+            ran.append(worker.id_of(delivery))
+            worker.finish(delivery)
+        assert sorted(ran) == numbered(6)

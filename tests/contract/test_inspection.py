@@ -1,0 +1,63 @@
+import pytest
+
+from potatoq.brokers.contract import Capability
+from potatoq.brokers.inspection import QueueDepth
+from potatoq.brokers.values import RateGate
+from tests.contract.harness import HOUR, numbered, task
+from tests.support.wait import until
+
+
+@pytest.fixture
+def running(harness, worker):
+    """A delivery of a queue that also has three throttled, two delayed and four ready messages."""
+    harness.publish(*numbered(4))
+    deliveries = [worker.claim() for _ in range(4)]
+    assert [worker.admit(one, RateGate("slow", 1 / HOUR)) for one in deliveries] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+    due = deliveries[0].claimed_at + HOUR
+    harness.publish(task("d1", due=due), task("d2", due=due))
+    harness.publish("r1", task("r2", priority=5), task("r3", rank=5), task("r4", rank=-5))
+    return deliveries[0]
+
+
+def test_queues_are_known_once_published_to_or_consumed(harness, broker):
+    harness.publish(task("t", "published"))
+    harness.worker("consumed")
+    assert {"published", "consumed"} <= set(broker.inspection.queues())
+
+
+def test_an_unknown_queue_is_empty(broker):
+    assert broker.inspection.depth("unknown").ready == 0
+    assert broker.inspection.purge("unknown") == 0
+
+
+def test_a_purge_spares_other_queues(harness, broker):
+    harness.publish("a", "b", task("c", "other"))
+    until(lambda: broker.inspection.depth("q").ready == 2)
+    assert broker.inspection.purge("q") == 2
+    assert harness.worker("q", "other").take(1) == ["c"]
+
+
+@pytest.mark.needs(Capability.LIST_DELAYED)
+def test_depth_counts_each_state(broker, running):
+    assert broker.inspection.depth("q") == QueueDepth(ready=4, running=1, delayed=2, throttled=3)
+
+
+@pytest.mark.needs(Capability.LIST_DELAYED)
+def test_a_purge_deletes_all_but_what_is_running(broker, worker, running):
+    assert broker.inspection.purge("q") == 9
+    assert broker.inspection.depth("q") == QueueDepth(ready=0, running=1, delayed=0, throttled=0)
+    assert worker.finish(running)
+    assert worker.finds_nothing()
+
+
+@pytest.mark.needs(Capability.LIST_DELAYED, Capability.EXACT_PRIORITY)
+def test_ready_messages_are_listed_in_the_order_of_their_claims(harness, broker, worker):
+    harness.publish(task("last", rank=-1), "second", "third", task("first", rank=1))
+    listed = [broker.decode(raw).task_id for raw in broker.inspection.ready("q", 10)]
+    assert [broker.decode(raw).task_id for raw in broker.inspection.ready("q", 2)] == ["first", "second"]
+    assert listed == worker.take(4) == ["first", "second", "third", "last"]

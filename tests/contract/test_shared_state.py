@@ -1,0 +1,102 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from potatoq.brokers.shared_state import Swap
+from potatoq.brokers.values import NOTHING_REVOKED
+from tests.contract.harness import HOUR, numbered, task
+from tests.support.wait import until
+
+
+def test_the_clock_is_in_seconds_since_the_epoch(broker):
+    assert broker.state.now() == pytest.approx(time.time(), abs=60)
+
+
+def test_records_are_shared_and_spaces_are_apart(harness, broker):
+    broker.state.write("paused", "a", "żółć")
+    broker.state.write("paused", "b", "")
+    broker.state.write("paused", "c", "gone")
+    broker.state.write("paused", "c", None)
+    broker.state.write("beat", "a", "other")
+    assert harness.open().state.read("paused") == {"a": "żółć", "b": ""}
+    assert broker.state.read("unknown") == {}
+
+
+def test_a_swap_and_its_messages_happen_only_if_the_record_is_as_read(broker, worker):
+    broker.state.write("beat", "empty", "")
+    broker.state.write("beat", "old", "1")
+    swaps = [
+        Swap("new", None, "1", [task("created")]),
+        Swap("empty", None, "1", [task("refused")]),
+        Swap("absent", "", "1", [task("refused")]),
+        Swap("old", "0", "2", [task("refused")]),
+        Swap("old", "1", None, [task("deleted")]),
+    ]
+    assert broker.state.swap("beat", swaps) == [True, False, False, False, True]
+    assert broker.state.read("beat") == {"new": "1", "empty": ""}
+    assert worker.take(2) == ["created", "deleted"]
+    assert worker.finds_nothing()
+
+
+def test_of_racing_swaps_one_wins_each_record(harness, worker):
+    ids = numbered(250)
+    swaps = [Swap(name, None, "fired", [task(name)]) for name in ids]
+    with ThreadPoolExecutor(3) as threads:
+        outcomes = list(
+            threads.map(lambda one: one.state.swap("beat", swaps), [harness.open() for _ in range(3)])
+        )
+    assert [sum(wins) for wins in zip(*outcomes, strict=True)] == [1] * 250
+    assert sorted(worker.take(250)) == sorted(ids)
+    assert worker.finds_nothing()
+
+
+def test_a_role_has_one_leader_until_it_resigns(broker):
+    state = broker.state
+    assert state.leader("beat") is None
+    assert state.lead("beat", "a", HOUR) and state.lead("beat", "a", HOUR)
+    assert not state.lead("beat", "b", HOUR)
+    assert state.lead("other", "b", HOUR)
+    state.resign("beat", "b")
+    assert state.leader("beat") == "a"
+    state.resign("beat", "a")
+    assert state.lead("beat", "b", HOUR)
+
+
+def test_a_role_lasts_as_long_as_its_leader_last_asked(broker):
+    assert broker.state.lead("beat", "a", HOUR) and broker.state.lead("beat", "a", 0.1)
+    until(lambda: broker.state.lead("beat", "b", HOUR))
+    assert broker.state.leader("beat") == "b"
+
+
+def test_revokes_are_shared_and_can_be_undone(harness, broker):
+    broker.state.revoke(["a"], HOUR)
+    broker.state.revoke(["b"], 3 * HOUR)
+    broker.state.revoke(["c"], 2 * HOUR)
+    other = harness.open().state
+    assert other.any_revoked(["x", "a"])
+    assert not other.any_revoked(["x"]) and not other.any_revoked([])
+    assert other.revoked(2) == ["b", "c"]
+    other.unrevoke(["b", "x"])
+    assert broker.state.revoked(10) == ["c", "a"]
+
+
+def test_a_revoke_lapses_but_a_second_one_never_shortens_it(broker):
+    broker.state.revoke(["long"], HOUR)
+    broker.state.revoke(["long", "short"], 0.1)
+    until(lambda: not broker.state.any_revoked(["short"]))
+    assert broker.state.revoked(10) == ["long"]
+
+
+def test_many_ids_are_revoked_in_one_call(broker):
+    ids = numbered(10_000)
+    broker.state.revoke(ids, HOUR)
+    assert broker.state.any_revoked([*numbered(10_000, "other"), ids[-1]])
+    assert len(broker.state.revoked(20_000)) == 10_000
+
+
+def test_a_claim_never_vouches_for_a_revoked_task(harness, worker):
+    harness.broker.state.revoke(["revoked"], HOUR)
+    harness.publish("revoked", "wanted")
+    assert worker.claim().unrevoked not in ("revoked", NOTHING_REVOKED)
+    assert worker.claim().unrevoked in ("wanted", None)
