@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from potatoq.protocol.results import Record
 
 # A wait for many results follows this many at a time, and reads them all when one changes.
 FOLLOWED_RESULTS = 16
+PRUNING_SECONDS = 10.0
 
 
 @contextmanager
@@ -42,6 +44,7 @@ class SqlBackend(KeyValueBackend):
         else:
             self.database = sql.open_database(url or "", sql.Options.read(self.transport_options))
         self.store_id = self.database.store_id
+        self._next_pruning = 0.0
         self.persistent = not self.store_id.startswith("memory:")
         lifetime = self.expires and self.chord_expires and max(self.expires, self.chord_expires)
         self.chords = SqlChordCounter(self.database, self.group_keyprefix, lifetime or None)
@@ -53,6 +56,9 @@ class SqlBackend(KeyValueBackend):
 
     def write(self, records: Sequence[StoredResult], attempt: Attempt | None = None) -> None:
         _run(self.database, writes.storage(records, attempt=attempt.claimed_at if attempt else None))
+        # A broker's upkeep prunes its own database. In any other, it falls to those who write.
+        if attempt and time.monotonic() > self._next_pruning and not self._prune_batch():
+            self._next_pruning = time.monotonic() + PRUNING_SECONDS
 
     def delete(self, key: str) -> None:
         _run(self.database, [step("delete_result", key=index_key(key))])
@@ -63,10 +69,13 @@ class SqlBackend(KeyValueBackend):
             yield _ResultWatch(self, watch)
 
     def cleanup(self) -> None:
-        """Prune now. Workers do so only for a database that is also their broker."""
-        steps = [step(f"prune_{table}", limit=sql.BATCH) for table in ("results", "chord_members", "chords")]
-        while any(_run(self.database, steps)):
+        while self._prune_batch():
             pass
+
+    def _prune_batch(self) -> bool:
+        """Return True if more may have expired."""
+        steps = [step(f"prune_{table}", limit=sql.BATCH) for table in ("results", "chord_members", "chords")]
+        return any(len(rows) == sql.BATCH for rows in _run(self.database, steps))
 
     def close(self) -> None:
         self.database.close()

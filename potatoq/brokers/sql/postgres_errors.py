@@ -8,7 +8,8 @@ from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 _PASSING = {
     "53100": "Free some disk space. What it has accepted is safe.",
     "25006": "Use the primary server, or wait for the failover to end.",
-    **dict.fromkeys(("08", "25", "40", "53", "55", "57", "58"), ""),
+    # A unique violation is a claim that met its own earlier attempt, which had timed out.
+    **dict.fromkeys(("08", "23", "25", "40", "53", "55", "57", "58"), ""),
 }
 _LASTING = {
     "42501": "Grant this role SELECT, INSERT, UPDATE and DELETE on the potatoq_ tables. If they are missing "

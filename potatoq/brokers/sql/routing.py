@@ -36,7 +36,7 @@ def bindings_of(queues: Iterable[Queue]) -> set[Binding]:
 
 
 def destinations(route: Route, session: Session) -> Sequence[str]:
-    """Return the queues that get a copy. Only a broadcast may reach none."""
+    """Return the queues that get a copy. A task that would reach none is refused."""
     if not route.exchange:
         if len(route.routing_key) > MAX_KEY_LENGTH:
             raise PublishError(f"A queue's name may have {MAX_KEY_LENGTH} characters. Choose a shorter one.")
@@ -44,7 +44,7 @@ def destinations(route: Route, session: Session) -> Sequence[str]:
     bound = session.query("bindings", exchange=route.exchange)
     bound += [b[1:3] for b in bindings_of(route.declare) if b.exchange == route.exchange and not b.transient]
     queues = sorted({queue for key, queue in bound if _matches(route, key)})
-    if not queues and route.exchange_type != "fanout":
+    if not queues:
         raise PublishError(
             f"No queue is bound to the exchange {route.exchange!r} for the key {route.routing_key!r}. "
             "Add one to task_queues, or start a worker that consumes one."

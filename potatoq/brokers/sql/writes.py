@@ -46,7 +46,7 @@ def reservation(unique: UniqueKey, task_id: str, guard: str = "") -> Step:
 def publication(batch: Sequence[Outgoing], session: Session, guard: str = "") -> list[Step]:
     """Return the steps that publish a batch. The session is only asked for bindings."""
     steps: list[Step] = []
-    reached: set[str] = set()
+    reached: dict[tuple[str, str], Sequence[str]] = {}
     for outgoing in batch:
         message, route = outgoing.message, outgoing.route
         if len(message.body) > MAX_MESSAGE_BYTES:
@@ -66,10 +66,10 @@ def publication(batch: Sequence[Outgoing], session: Session, guard: str = "") ->
             "hold": steps[-1][1]["key"] if outgoing.unique else "",
             "owner": task_id,
         }
-        for queue in destinations(route, session):
-            steps.append(("enqueue", {"queue": queue, **row}))
-            reached.add(queue)
-    return steps + wake(reached)
+        if (address := (route.exchange, route.routing_key)) not in reached:
+            reached[address] = destinations(route, session)
+        steps += [("enqueue", {"queue": queue, **row}) for queue in reached[address]]
+    return steps + wake(queue for queues in reached.values() for queue in queues)
 
 
 def refusals(steps: Sequence[Step], answers: Sequence[list[Row]]) -> dict[str, str]:

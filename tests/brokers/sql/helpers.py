@@ -1,0 +1,55 @@
+"""Short ways to publish and claim, and to reach a database as its application would."""
+
+import sqlite3
+from contextlib import closing
+from typing import Any
+
+import psycopg
+
+from potatoq.brokers.contract import Broker, Lane
+from potatoq.brokers.values import Delivery, Outgoing, Route, Settlement
+from potatoq.protocol.ids import new_id
+from potatoq.protocol.message import Message
+
+
+def task(task_id: str, queue: str = "q", body: bytes = b"[]", priority: int = 0, **options: Any) -> Outgoing:
+    message = Message(body, "application/json", "utf-8", {"id": task_id}, {"priority": priority})
+    return Outgoing(message, Route("", queue), **options)
+
+
+def send(broker: Broker, *task_ids: str, **options: Any) -> dict[str, str]:
+    return broker.publish([task(task_id, **options) for task_id in task_ids], timeout=60)
+
+
+def lane_on(broker: Broker, queue: str = "q") -> Lane:
+    lane = broker.consumer(new_id()).lane()
+    lane.queues = [queue]
+    return lane
+
+
+def claim(lane: Lane) -> Delivery:
+    [delivery] = lane.turn([], [new_id()])[1]
+    return delivery
+
+
+def drain(broker: Broker, queue: str = "q") -> list[str]:
+    """Acknowledge every ready message, and return the task ids in the order of delivery."""
+    lane, task_ids, finished = lane_on(broker, queue), [], []
+    while deliveries := lane.turn(finished, [new_id()])[1]:
+        task_ids.append(broker.decode(deliveries[0].raw).task_id)
+        finished = [Settlement(deliveries[0])]
+    return task_ids
+
+
+def application_connection(url: str) -> Any:
+    if url.startswith("sqlite"):
+        return sqlite3.connect(url.removeprefix("sqlite:///"), timeout=30)
+    return psycopg.connect(url)
+
+
+def execute(url: str, statement: str) -> list[Any]:
+    with closing(application_connection(url)) as connection:
+        cursor = connection.execute(statement)
+        rows = cursor.fetchall() if cursor.description else []
+        connection.commit()
+    return rows

@@ -1,0 +1,58 @@
+import pytest
+
+from potatoq.brokers.sql import writes
+from potatoq.brokers.values import ConcurrencyGate, DeadLetter, Settlement, UniqueKey
+from potatoq.exceptions import PublishError
+from potatoq.protocol.ids import new_id
+from tests.brokers.sql.helpers import claim, drain, lane_on, send
+
+AWKWARD = ["a\x00b", "lone \ud800", "'); DROP TABLE potatoq_messages; --", "back\\x00slash", "%s :now $1 ?", "é🥔"]
+
+
+def test_any_text_comes_back_whole_from_every_place_that_stores_it(broker):
+    for text in AWKWARD:
+        assert send(broker, text, queue=text, unique=UniqueKey(text, 60)) == {}
+        assert send(broker, "second", queue=text, unique=UniqueKey(text, 60)) == {"second": text}
+        lane = lane_on(broker, text)
+        delivery = claim(lane)
+        assert delivery.queue == text
+        assert lane.admit(delivery, broker.decode(delivery.raw), [ConcurrencyGate(text, 1)])
+
+        letter = DeadLetter(new_id(), text, delivery.raw, "failed", 1.0, True, text, text, text, text, text)
+        assert lane.turn([Settlement(delivery, letter)], []) == ([True], [])
+        assert broker.dead_letters.find(text) == [letter]
+
+        broker.state.write(text, text, text)
+        broker.state.revoke([text], 60)
+        assert broker.state.read(text) == {text: text}
+    assert sorted(broker.state.revoked(100)) == sorted(AWKWARD)
+
+
+def test_keys_too_long_for_an_index_stay_apart(broker):
+    stem = "".join(new_id() for _ in range(300))
+    first, second = f"{stem}1", f"{stem}2"
+    far = broker.state.now() + 3600
+
+    assert send(broker, first, due=far, unique=UniqueKey(first, 60)) == {}
+    assert send(broker, second, due=far, unique=UniqueKey(second, 60)) == {}
+    broker.inspection.expedite([second])
+
+    assert drain(broker) == [second]
+
+
+def test_a_message_of_ten_megabytes_survives_the_trip(broker):
+    body = bytes(range(256)) * 40_000
+    send(broker, "large", body=body)
+    assert broker.decode(claim(lane_on(broker)).raw).body == body
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({"body": b"x" * 101}, "pass a reference"), ({"queue": "q" * 256}, "255 characters")],
+)
+def test_what_is_past_a_limit_is_refused_when_it_is_sent(connect, sqlite_url, monkeypatch, options, advice):
+    monkeypatch.setattr(writes, "MAX_MESSAGE_BYTES", 100)
+    broker = connect(sqlite_url)
+    with pytest.raises(PublishError, match=advice):
+        send(broker, "refused", **options)
+    assert broker.inspection.queues() == []

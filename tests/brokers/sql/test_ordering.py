@@ -1,0 +1,81 @@
+import os
+from itertools import pairwise
+
+from kombu import Queue
+
+from potatoq.brokers.sql import gates
+from potatoq.brokers.sql.routing import topic_matches
+from potatoq.brokers.values import ConcurrencyGate, RateGate, Settlement
+from potatoq.protocol.ids import new_id
+from tests.brokers.sql.helpers import claim, drain, lane_on, send
+
+
+def test_celery_s_priority_means_higher_first(broker):
+    for priority in (0, 9, 4):
+        send(broker, str(priority), priority=priority)
+    assert drain(broker) == ["9", "4", "0"]
+
+
+def test_topic_patterns_match_whole_words():
+    keys = ["a", "a.b", "a.b.c", "ab", "b.a"]
+    matched = {pattern: [key for key in keys if topic_matches(pattern, key)] for pattern in ("a.*", "a.#", "#.a", "*")}
+    assert matched == {"a.*": ["a.b"], "a.#": ["a", "a.b", "a.b.c"], "#.a": ["a", "b.a"], "*": ["a", "ab"]}
+
+
+def test_lateness_within_the_allowance_does_not_slow_a_rate_and_more_causes_no_burst():
+    def starts(lateness):
+        passed_at, times = 1000.0, []
+        for _ in range(100):
+            gate = gates.Status("gate", 0.1, 0, passed_at, None, passed_at + 0.1 + lateness, 0, False)
+            assert gate.room == 1
+            passed_at = gate.next_start
+            times.append(gate.now)
+        return times
+
+    on_time = starts(lateness=0.04)
+    assert abs(on_time[-1] - on_time[0] - 9.9) < 0.001
+    assert min(later - earlier for earlier, later in pairwise(starts(lateness=5))) >= 0.1
+
+
+def test_a_message_behind_two_gates_is_not_passed_between_them_for_ever(broker):
+    both = [RateGate("task", 200), ConcurrencyGate("task", 1)]
+    task_ids = [str(number) for number in range(8)]
+    send(broker, *task_ids)
+    consumer = broker.consumer("worker")
+    consumer.consume([Queue("q")])
+    lane, running, started = consumer.lane(), [], []
+    doorbell, bell_push = os.pipe()
+    while len(started) < len(task_ids):
+        while deliveries := lane.turn([], [new_id()])[1]:
+            message = broker.decode(deliveries[0].raw)
+            if lane.admit(deliveries[0], message, both):
+                assert not running
+                running.append(Settlement(deliveries[0]))
+                started.append(message.task_id)
+        lane.turn(running, [])
+        running.clear()
+        assert len(started) == len(task_ids) or consumer.wait(1, doorbell, 30)
+    assert sorted(started) == task_ids
+    consumer.close()
+    os.close(doorbell)
+    os.close(bell_push)
+
+
+def test_a_queue_without_a_worker_does_not_hold_up_a_shared_gate(broker, monkeypatch):
+    monkeypatch.setattr(gates, "OFFER_SECONDS", 0.0)
+    gate = [ConcurrencyGate("shared", 1)]
+
+    def try_one(queue):
+        lane = lane_on(broker, queue)
+        delivery = claim(lane)
+        return lane, delivery, lane.admit(delivery, broker.decode(delivery.raw), gate)
+
+    send(broker, "running", "abandoned", "abandoned too", queue="old")
+    send(broker, "wanted", queue="new")
+    lane, running, _ = try_one("old")
+    assert [try_one(queue)[2] for queue in ("old", "old", "new")] == [False] * 3
+
+    lane.turn([Settlement(running)], [])
+    broker.upkeep(["new"], recover=False)
+
+    assert try_one("new")[2]

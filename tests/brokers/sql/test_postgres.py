@@ -1,0 +1,230 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from kombu import Queue
+
+from potatoq.brokers.sql import schema
+from potatoq.brokers.sql.postgres_connection import PostgresConnection
+from potatoq.brokers.values import Settlement, StoredResult
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
+from potatoq.protocol.ids import new_id
+from tests.brokers.sql.helpers import claim, drain, execute, lane_on, send, task
+from tests.support.proxy import Proxy
+from tests.support.wait import until
+
+# With no poll to fall back on, only a notification can end a wait.
+NO_POLLING = {"polling_interval": 3600}
+OURS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'potatoq'"
+LISTENERS = f"{OURS} AND query LIKE 'LISTEN%'"
+
+
+@pytest.fixture
+def idle_worker():
+    """Return a function that starts one `wait` of a consumer, and returns once it is idle."""
+    doorbell, bell_push = os.pipe()
+    with ThreadPoolExecutor() as pool:
+
+        def start(consumer, url):
+            [(began,)] = execute(url, "SELECT clock_timestamp()")
+            waiting = pool.submit(consumer.wait, 1, doorbell, 120)
+            has_looked = f"SELECT 1 {OURS} AND state = 'idle' AND query LIKE '%opens_at%' AND query_start > '{began}'"
+            until(lambda: execute(url, has_looked))
+            return waiting
+
+        yield start
+        os.write(bell_push, b".")
+    os.close(doorbell)
+    os.close(bell_push)
+
+
+def test_long_queue_names_that_differ_at_the_end_each_wake_their_own_worker(connect, postgres_url, idle_worker):
+    broker = connect(postgres_url, transport_options=NO_POLLING)
+    names = ["q" * 99 + "a", "q" * 99 + "b"]
+    for name in names:
+        with closing(broker.consumer(name)) as consumer:
+            consumer.consume([Queue(name)])
+            waiting = idle_worker(consumer, postgres_url)
+            send(broker, name, queue=name)
+            assert waiting.result(30) == [name]
+    assert [drain(broker, name) for name in names] == [[name] for name in names]
+
+
+def test_a_worker_whose_listener_is_terminated_listens_again(connect, postgres_url, idle_worker):
+    broker = connect(postgres_url, transport_options=NO_POLLING)
+    with closing(broker.consumer("worker")) as consumer:
+        consumer.consume([Queue("q")])
+        waiting = idle_worker(consumer, postgres_url)
+        assert execute(postgres_url, f"SELECT pg_terminate_backend(pid) {LISTENERS}") == [(True,)]
+        send(broker, "at once")
+        assert waiting.result(30) == ["q"]
+        assert drain(broker) == ["at once"]
+
+        waiting = idle_worker(consumer, postgres_url)
+        send(broker, "later")
+        assert waiting.result(30) == ["q"]
+
+
+def test_the_poll_finds_a_message_that_nothing_announced(connect, postgres_url, idle_worker):
+    broker = connect(postgres_url, transport_options={"polling_interval": 0.2})
+    send(broker, "a", queue="elsewhere")
+    with closing(broker.consumer("worker")) as consumer:
+        consumer.consume([Queue("q")])
+        waiting = idle_worker(consumer, postgres_url)
+        execute(postgres_url, "UPDATE potatoq_messages SET queue = 'q'")
+        assert waiting.result(30) == ["q"]
+
+
+def test_a_turn_with_a_result_and_a_follow_up_is_one_round_trip(connect, postgres_url, monkeypatch):
+
+    broker = connect(postgres_url)
+    send(broker, "first")
+    lane = lane_on(broker)
+    finish = Settlement(claim(lane), None, [task("second")], [StoredResult("key", b"1", "SUCCESS", 60)])
+    trips, exchange = [], PostgresConnection.exchange
+    monkeypatch.setattr(PostgresConnection, "exchange", lambda *args: trips.append(args) or exchange(*args))
+
+    held, [delivery] = lane.turn([finish], [new_id()])
+
+    assert (held, broker.decode(delivery.raw).task_id, len(trips)) == ([True], "second", 1)
+    assert execute(postgres_url, f"SELECT DISTINCT state {OURS}") == [("idle",)]  # no transaction stays open
+
+
+def test_a_turn_whose_reply_is_lost_is_safe_to_repeat(connect, postgres_url):
+    with Proxy(postgres_url) as proxy:
+        broker = connect(proxy.url)
+        send(broker, "first", "second", "third")
+        lane, token = lane_on(broker), new_id()
+        finish = [Settlement(claim(lane), follow_ups=[task("follow-up")])]
+        proxy.lose_reply_to(b"potatoq_claim")
+        with pytest.raises(BrokerUnavailable):
+            lane.turn(finish, [token])
+
+        [delivery] = lane.turn(finish, [token])[1]
+
+        assert broker.decode(delivery.raw).task_id == "second"
+        assert drain(broker) == ["third", "follow-up"]
+
+
+def test_a_silent_server_ends_a_publish_with_an_error(connect, postgres_url):
+    with Proxy(postgres_url) as proxy:
+        broker = connect(proxy.url)
+        broker.check()
+        proxy.blackhole()
+        with pytest.raises(PublishError, match="no answer in time"):
+            broker.publish([task("a")], timeout=0.3)
+
+
+def test_a_forked_child_leaves_its_parent_s_connection_alone(processes, connect, postgres_url):
+    processes.python(f"""
+        import os
+        from potatoq.brokers import open_broker
+        from potatoq.brokers.values import BrokerConfig
+        from tests.brokers.sql.helpers import send
+
+        broker = open_broker(BrokerConfig({postgres_url!r}, connect_timeout=30))
+        send(broker, "before")
+        [connection] = broker.database._idle
+        if not os.fork():
+            send(broker, "child")
+            assert connection not in broker.database._idle
+            broker.close()
+            raise SystemExit
+        assert os.wait()[1] == 0
+        send(broker, "after")
+        assert broker.database._idle == [connection]
+    """)
+    assert drain(connect(postgres_url)) == ["before", "child", "after"]
+
+
+def test_a_role_without_ddl_is_told_what_to_run_and_then_works(connect, postgres_url):
+    role = f"app_{os.urandom(4).hex()}"
+    execute(postgres_url, f"CREATE ROLE {role} LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+    limited = connect(postgres_url.replace("postgres@", f"{role}@"))
+    with pytest.raises(ImproperlyConfigured, match=r"permission denied.*potatoq db upgrade"):
+        send(limited, "refused")
+
+    execute(postgres_url, ";".join(schema.migration("postgres")))
+    with pytest.raises(ImproperlyConfigured, match=r"permission denied.*Grant this role"):
+        send(limited, "refused")
+
+    execute(postgres_url, f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}")
+    send(limited, "accepted")
+    assert not limited.upkeep(["q"], recover=True)
+    assert drain(limited) == ["accepted"]
+
+
+def test_a_read_only_database_refuses_clearly_and_then_recovers(connect, postgres_server, postgres_url):
+    broker, name = connect(postgres_url), postgres_url.rpartition("/")[2]
+    send(broker, "accepted")
+    postgres_server.sql(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    broker.close()
+    with pytest.raises(PublishError, match=r"read-only.*Use the primary"):
+        broker.publish([task("refused")], timeout=30, retry=False)
+
+    postgres_server.sql(f"ALTER DATABASE {name} RESET ALL")
+    assert drain(broker) == ["accepted"]
+
+
+@pytest.mark.parametrize(
+    ("condition", "error", "advice"),
+    [("disk_full", BrokerUnavailable, "Free some disk"), ("data_corrupted", ImproperlyConfigured, "may be corrupt")],
+)
+def test_a_finish_that_the_server_fails_keeps_the_lease(connect, postgres_url, condition, error, advice):
+    broker = connect(postgres_url)
+    send(broker, "running")
+    lane = lane_on(broker)
+    finish = [Settlement(claim(lane), follow_ups=[task("next")])]
+    execute(
+        postgres_url,
+        f"CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE {condition}; END';"
+        "CREATE TRIGGER fail BEFORE DELETE ON potatoq_messages EXECUTE FUNCTION fail()",
+    )
+    with pytest.raises(error, match=advice):
+        lane.turn(finish, [])
+
+    execute(postgres_url, "DROP FUNCTION fail CASCADE")
+    assert lane.turn(finish, []) == ([True], [])
+    assert drain(broker) == ["next"]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "postgresql://nobody:s3cret@127.0.0.1:{port}/postgres",
+        "postgresql://postgres:s3cret@127.0.0.1:{port}/missing",
+        "postgresql://postgres:s3cret@127.0.0.1:{port}/postgres?nonsense=1",
+        "postgresql://postgres:a@s3cret@127.0.0.1:{port}/postgres",
+        "postgresql://postgres:a/s3cret@127.0.0.1:{port}/postgres",
+        "postgresql://postgres:s3cret%zz@127.0.0.1:{port}/postgres",
+    ],
+)
+def test_a_wrong_url_is_a_lasting_error_that_hides_the_password(connect, postgres_server, form):
+    with pytest.raises(ImproperlyConfigured, match="URL") as caught:
+        connect(form.format(port=postgres_server.port)).check()
+    assert "s3cret" not in caught.exconly() + repr(caught.value.__cause__)
+
+
+def test_check_names_each_setting_that_can_lose_tasks(connect, postgres_url):
+    [risk] = connect(postgres_url).check()  # the test server runs without fsync
+    assert "fsync off" in risk
+
+    quick = connect(postgres_url, transport_options={"fsync": False})
+    assert quick.database.query("durability_settings") == [("fsync",), ("synchronous_commit",)]
+    assert "transport option fsync is off" in quick.check()[-1]
+
+
+def test_a_missing_driver_is_answered_with_the_extra_to_install(processes):
+    said = processes.python("""
+        import sys
+        sys.modules["psycopg"] = None
+        from potatoq.brokers import open_broker
+        from potatoq.brokers.values import BrokerConfig
+        from potatoq.exceptions import ImproperlyConfigured
+        try:
+            open_broker(BrokerConfig("postgresql:///tasks"))
+        except ImproperlyConfigured as error:
+            print(error)
+    """)
+    assert '"postgres" extra' in said
