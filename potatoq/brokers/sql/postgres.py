@@ -46,6 +46,9 @@ def _numbered(text: str) -> tuple[bytes, list[str]]:
 
 _SOURCES = {name: _translate(text) for name, text in load_queries("postgres").items()}
 _QUERIES = {name: _numbered(text) for name, text in _SOURCES.items()}
+_PREFER_INDEXES = step("prefer_indexes")
+# The hot path finds its rows by unique keys, for which the planner needs no help.
+_BY_UNIQUE_KEY = {"claim", "acknowledge", "lock_lease", "enqueue", "reserve", "store_result", "notify"}
 
 
 def _statements(steps: Sequence[Step]) -> list[Statement]:
@@ -77,7 +80,7 @@ class _Conversation(Transaction):
 
     @contextmanager
     def atomic(self) -> Iterator[Transaction]:
-        self._unsent = [step("begin"), step("limit_idling")]  # they travel with the first steps
+        self._unsent = [step("begin"), step("limit_idling"), _PREFER_INDEXES]  # sent with the first steps
         yield self
         self.query("commit")
 
@@ -127,8 +130,9 @@ class PostgresDatabase(Database):
     def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
         deadline = time.monotonic() + (timeout or self.options.timeout)
         connection = self.borrow(timeout or self.options.timeout)
+        first = [] if _BY_UNIQUE_KEY.issuperset([name for name, _ in steps]) else [_PREFER_INDEXES]
         with self.guarding(connection):
-            answers = connection.exchange(_statements(steps), deadline)
+            answers = connection.exchange(_statements([*first, *steps]), deadline)[len(first) :]
         self.give_back(connection)
         return answers
 

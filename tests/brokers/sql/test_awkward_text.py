@@ -6,7 +6,14 @@ from potatoq.exceptions import PublishError
 from potatoq.protocol.ids import new_id
 from tests.brokers.sql.helpers import claim, drain, lane_on, send
 
-AWKWARD = ["a\x00b", "lone \ud800", "'); DROP TABLE potatoq_messages; --", "back\\x00slash", "%s :now $1 ?", "é🥔"]
+AWKWARD = [
+    "a\x00b",
+    "lone \ud800",
+    "'); DROP TABLE potatoq_messages; --",
+    "back\\x00slash",
+    "%s :now $1 ?",
+    "é🥔",
+]
 
 
 def test_any_text_comes_back_whole_from_every_place_that_stores_it(broker):

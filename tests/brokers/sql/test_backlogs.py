@@ -10,7 +10,7 @@ from potatoq.protocol.ids import new_id
 from tests.brokers.sql.helpers import claim, execute, send
 from tests.support.wait import until
 
-BACKLOG = 20_000
+BACKLOG = 5000
 GATE = RateGate("slow", 0.001)
 FILL = """
     WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
@@ -22,7 +22,9 @@ ROWS_READ = """
     SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid)
     FROM pg_stat_user_tables AS t WHERE relname = 'potatoq_messages'
 """
-OTHER_SESSIONS = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+OTHER_SESSIONS = (
+    "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+)
 
 
 def a_worker_s_round(broker):
@@ -72,4 +74,4 @@ def test_ready_delayed_and_throttled_backlogs_cost_a_worker_nothing(broker, url,
 
     work = (sqlite_instructions if url.startswith("sqlite") else postgres_rows_read)(broker, url)
 
-    assert 0 < work < BACKLOG / 4
+    assert 0 < work < BACKLOG

@@ -18,7 +18,10 @@ def test_celery_s_priority_means_higher_first(broker):
 
 def test_topic_patterns_match_whole_words():
     keys = ["a", "a.b", "a.b.c", "ab", "b.a"]
-    matched = {pattern: [key for key in keys if topic_matches(pattern, key)] for pattern in ("a.*", "a.#", "#.a", "*")}
+    matched = {
+        pattern: [key for key in keys if topic_matches(pattern, key)]
+        for pattern in ("a.*", "a.#", "#.a", "*")
+    }
     assert matched == {"a.*": ["a.b"], "a.#": ["a", "a.b", "a.b.c"], "#.a": ["a", "b.a"], "*": ["a", "ab"]}
 
 

@@ -29,7 +29,9 @@ def idle_worker():
         def start(consumer, url):
             [(began,)] = execute(url, "SELECT clock_timestamp()")
             waiting = pool.submit(consumer.wait, 1, doorbell, 120)
-            has_looked = f"SELECT 1 {OURS} AND state = 'idle' AND query LIKE '%opens_at%' AND query_start > '{began}'"
+            has_looked = (
+                f"SELECT 1 {OURS} AND state = 'idle' AND query LIKE '%opens_at%' AND query_start > '{began}'"
+            )
             until(lambda: execute(url, has_looked))
             return waiting
 
@@ -39,7 +41,9 @@ def idle_worker():
     os.close(bell_push)
 
 
-def test_long_queue_names_that_differ_at_the_end_each_wake_their_own_worker(connect, postgres_url, idle_worker):
+def test_long_queue_names_that_differ_at_the_end_each_wake_their_own_worker(
+    connect, postgres_url, idle_worker
+):
     broker = connect(postgres_url, transport_options=NO_POLLING)
     names = ["q" * 99 + "a", "q" * 99 + "b"]
     for name in names:
@@ -169,7 +173,10 @@ def test_a_read_only_database_refuses_clearly_and_then_recovers(connect, postgre
 
 @pytest.mark.parametrize(
     ("condition", "error", "advice"),
-    [("disk_full", BrokerUnavailable, "Free some disk"), ("data_corrupted", ImproperlyConfigured, "may be corrupt")],
+    [
+        ("disk_full", BrokerUnavailable, "Free some disk"),
+        ("data_corrupted", ImproperlyConfigured, "may be corrupt"),
+    ],
 )
 def test_a_finish_that_the_server_fails_keeps_the_lease(connect, postgres_url, condition, error, advice):
     broker = connect(postgres_url)

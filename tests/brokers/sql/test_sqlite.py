@@ -37,7 +37,9 @@ def test_a_bad_option_is_named(connect, sqlite_url, options):
         connect(sqlite_url, transport_options=options)
 
 
-@pytest.mark.parametrize("url", ["sqlite://", "sqlite://host/a.db", "sqlite:///:memory:", "sqlite:///a.db?mode=ro"])
+@pytest.mark.parametrize(
+    "url", ["sqlite://", "sqlite://host/a.db", "sqlite:///:memory:", "sqlite:///a.db?mode=ro"]
+)
 def test_a_bad_url_is_answered_with_the_right_form(connect, url):
     with pytest.raises(ImproperlyConfigured, match=r"sqlite:////absolute/path\.db"):
         connect(url)

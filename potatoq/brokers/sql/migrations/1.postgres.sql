@@ -18,7 +18,7 @@ RETURNS TABLE (
     is_expedited boolean, its_gate text, unrevoked text
 )
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
-SET plan_cache_mode = force_generic_plan AS $$
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     moment float8 := date_part('epoch', statement_timestamp());
     candidate text;

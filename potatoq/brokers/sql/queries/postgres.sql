@@ -22,6 +22,10 @@ BEGIN ISOLATION LEVEL READ COMMITTED
 -- A frozen client must not keep its locks.
 SET LOCAL idle_in_transaction_session_timeout = '10s'
 
+-- name: prefer_indexes
+-- A backlog comes and goes faster than statistics follow, and without them the planner would read all of it.
+SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true)
+
 -- name: commit
 COMMIT
 
