@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from potatoq.app.publisher import Publisher
     from potatoq.app.routes import AMQP
     from potatoq.brokers.contract import Broker
+    from potatoq.protocol.events import LogicalClock
     from potatoq.protocol.serialization import Codec
 
 P = ParamSpec("P")
@@ -113,7 +114,8 @@ class Potatoq:
             config_source,
             settings.pop("config_source_silent", False),
         )
-        settings.update(broker_url=broker, result_backend=backend, include=include)
+        shorthands = {"broker_url": broker, "result_backend": backend, "include": include}
+        settings.update({name: value for name, value in shorthands.items() if value is not None})
         self.conf = Settings(
             {**(changes or {}), **{name: value for name, value in settings.items() if value is not None}},
             like_celery=self.defaults.like_celery,
@@ -516,6 +518,18 @@ class Potatoq:
     @cached_property
     def events(self) -> Any:
         return instantiate(self.events_cls, app=self)
+
+    @cached_property
+    def clock(self) -> LogicalClock:
+        from potatoq.protocol.events import LogicalClock
+
+        return LogicalClock()
+
+    def bugreport(self) -> str:
+        """Return versions and settings, with secrets masked."""
+        from potatoq.app.report import bugreport
+
+        return bugreport(self)
 
     def select_queues(self, queues: Any = None) -> None:
         self.amqp.queues.select(queues)

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potatoq import current, signals
@@ -50,6 +51,7 @@ class _Defaults:
         self.timeout, self.retry = conf.task_publish_timeout, conf.task_publish_retry
         self.delivery_mode, self.repr_levels = conf.task_default_delivery_mode, conf.task_repr_maxlevels
         self.inherits_priority = conf.task_inherit_parent_priority
+        self.sends_events = conf.task_send_sent_event
         self.revision = conf.revision
 
 
@@ -249,6 +251,8 @@ class Publisher:
             return self._publish([outgoing], queued, timeout, retry)
         _mark_queued(queued)
         held.append(outgoing)
+        if self._defaults.sends_events and (outbox := open_outbox.get()):
+            outbox.after_finish.append(partial(self.announce_sent, [outgoing]))
         return {}
 
     def _outbox_messages(self) -> list[Outgoing] | None:
@@ -261,7 +265,16 @@ class Publisher:
         duplicates = self.broker.publish(messages, timeout, retry)
         if queued:
             _mark_queued(queued, duplicates)
+        if self._defaults.sends_events:
+            self.announce_sent([each for each in messages if each.message.task_id not in duplicates])
         return duplicates
+
+    def announce_sent(self, published: Sequence[Outgoing]) -> None:
+        """Send `task-sent` events, if the app asks for them."""
+        if self._defaults.sends_events:
+            from potatoq.events.sent import announce_sent
+
+            announce_sent(self.app, published)
 
 
 def _mark_queued(queued: _Queued, duplicates: Container[str] = ()) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from potatoq.exceptions import BackendError
 from potatoq.protocol.message import UnreadableMessage
 from potatoq.protocol.stamps import stamp_keys
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
+
+logger = logging.getLogger(__name__)
 
 
 def listed_ids(task_id: Any) -> list[str]:
@@ -35,8 +39,11 @@ def store_revoked_ids(app: Potatoq, task_ids: list[str]) -> None:
             ended.add(broker.decode(entry.raw).task_id)
     wait = max(entry.due for entry in delayed) - broker.state.now()
     broker.state.revoke(ended, retention + max(wait, 0))
-    for task_id in ended:
-        app.backend.mark_as_revoked(task_id, "revoked")
+    try:
+        for task_id in ended:
+            app.backend.mark_as_revoked(task_id, "revoked")
+    except BackendError as error:
+        logger.warning("The revoke holds, and a worker will record it: %s", error)
 
 
 def store_revoked_stamps(app: Potatoq, stamps: Mapping[str, Any]) -> None:

@@ -1,20 +1,14 @@
 """`potatoq check` and `potatoq report`."""
 
-import platform
 import warnings
-from importlib.metadata import distributions
 
 import click
 
-from potatoq import __version__
 from potatoq.admin import check as admin
 from potatoq.app.registry import DuplicateTaskNameWarning
-from potatoq.app.settings import SETTINGS
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import counted, json_option, print_json
-from potatoq.utils.printable import inert, mask_passwords
-
-_LIBRARIES = {"amqp", "celery", "click", "django", "hiredis", "kombu", "psycopg", "redis"}
+from potatoq.utils.printable import inert
 
 
 @click.command()
@@ -48,17 +42,4 @@ def check(cli: Invocation, external: tuple[str, ...], offline: bool, as_json: bo
 @click.pass_obj
 def report(cli: Invocation) -> None:
     """Print versions and settings for a bug report, with secrets masked."""
-    app = cli.app_with_tasks
-    installed = {(found.name or "").lower(): found for found in distributions()}
-    lines = [
-        f"potatoq {__version__}, {platform.python_implementation()} {platform.python_version()}",
-        platform.platform(),
-        ", ".join(f"{name} {installed[name].version}" for name in sorted(_LIBRARIES.intersection(installed))),
-        f"app: {type(app).__name__}({app.main!r}), {counted(len(admin.task_names(app)), 'task')}",
-        "",
-    ]
-    for name, value in app.conf.table().items():
-        if name == "beat_schedule":
-            value = list(value)  # the entries hold task arguments
-        lines.append(f"{name}: {value!r}" if name in SETTINGS else f"{name}: (the app's own; not shown)")
-    cli.echo(mask_passwords("\n".join(lines)))
+    cli.echo(cli.app_with_tasks.bugreport())

@@ -26,7 +26,7 @@ class NoReply(click.ClickException):
 
 
 def _remote_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
+    options: list[Callable[..., Any]] = [
         click.option("-t", "--timeout", type=SECONDS, default=1.0, help="Seconds to wait for a reply."),
         click.option("-d", "--destination", type=NAMES, help="Ask only these workers."),
         click.option("-j", "--json", "as_json", is_flag=True, help="Print JSON."),
@@ -101,7 +101,7 @@ def control(
         if stored:
             replies = getattr(client, str(name))(**arguments, **options)
         else:
-            replies = client.broadcast(str(name), arguments, **options)  # type: ignore[arg-type]
+            replies = client.broadcast(str(name), arguments, **options)
     except (TypeError, ValueError) as error:
         raise click.UsageError(f"{error}\nUsage: {name} {Panel.meta[str(name)].signature or ''}") from None
     if not replies:

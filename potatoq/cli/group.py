@@ -19,13 +19,16 @@ from potatoq.utils.printable import inert, mask_passwords
 COMMANDS = {
     "call": "potatoq.cli.call:call",
     "check": "potatoq.cli.check:check",
+    "control": "potatoq.cli.control:control",
     "failed": "potatoq.cli.failed:failed",
+    "inspect": "potatoq.cli.control:inspect",
     "purge": "potatoq.cli.queue:purge",
     "queue": "potatoq.cli.queue:queue",
     "report": "potatoq.cli.check:report",
     "result": "potatoq.cli.call:result",
     "run": "potatoq.cli.run:run",
     "shell": "potatoq.cli.shell:shell",
+    "status": "potatoq.cli.control:status",
     "worker": "potatoq.cli.worker:worker",
 }
 

@@ -24,13 +24,19 @@ SAME_MODULE = {
     "billiard.exceptions": "potatoq.exceptions",
     "celery.app.log": "potatoq.app.log",
     "celery.app.task": "potatoq.app.task",
+    "celery.app.control": "potatoq.app.control",
     "celery.canvas": "potatoq.canvas",
+    "celery.events": "potatoq.events",
+    "celery.events.dispatcher": "potatoq.events.dispatcher",
+    "celery.events.receiver": "potatoq.events.receiver",
+    "celery.events.state": "potatoq.events.state",
     "celery.exceptions": "potatoq.exceptions",
     "celery.result": "potatoq.result",
     "celery.signals": "potatoq.signals",
     "celery.states": "potatoq.states",
     "celery.utils.log": "potatoq.utils.log",
     "celery.utils.nodenames": "potatoq.utils.nodenames",
+    "celery.worker.control": "potatoq.worker.control",
 }
 
 

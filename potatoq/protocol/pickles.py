@@ -4,12 +4,14 @@ import hmac
 import pickle
 from collections.abc import Sequence
 from io import BytesIO
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 from kombu.exceptions import ContentDisallowed
 from kombu.serialization import pickle_protocol
 
+from potatoq import current
 from potatoq.protocol.names import OWN_EXCEPTIONS, celery_module, our_module
 
 # The signature follows the pickle's last opcode, where a reader without keys never looks.
@@ -34,10 +36,17 @@ class _RenamingPickler(pickle._Pickler):
 
 class _RenamingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("celery.app.base", "_unpickle_appattr"):
+            return _instance_of_apps_class
         try:
             return super().find_class(our_module(module), name)
         except AttributeError:
             return super().find_class(module, name)
+
+
+def _instance_of_apps_class(path: str, arguments: tuple[Any, ...]) -> Any:
+    """Load what Celery pickles for a class that is bound to an app, such as `app.AsyncResult`."""
+    return attrgetter(path)(current.app())(*arguments)
 
 
 def dumps(value: Any) -> bytes:

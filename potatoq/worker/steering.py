@@ -57,10 +57,11 @@ class Steering:
         with self._lock:
             self.amend(time_limits={**self.orders.time_limits, task: (hard, soft)})
 
-    def set_rate_limit(self, task: str, rate: str) -> None:
-        """Set a limit for this worker alone, until it restarts or the stored one changes."""
+    def set_rate_limit(self, task: str, rate: str | None) -> None:
+        """Set a limit for this worker alone, until it restarts or the stored one changes. None ends that."""
         with self._lock:
-            self.amend(rate_limits={**self.orders.rate_limits, task: rate})
+            others = {name: text for name, text in self.orders.rate_limits.items() if name != task}
+            self.amend(rate_limits=self._stored_rates | others | ({} if rate is None else {task: rate}))
 
     def follow(self, paused: set[str], rate_limits: dict[str, str]) -> None:
         with self._lock:

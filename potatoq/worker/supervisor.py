@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import signal
 import threading
 import time
@@ -22,6 +23,8 @@ from potatoq.utils.nodenames import default_nodename
 from potatoq.worker import startup
 from potatoq.worker.board import CLAIMED_AT, Bulletin, Run
 from potatoq.worker.chores import do_chores, read_standing_orders
+from potatoq.worker.control.listener import ControlListener
+from potatoq.worker.events import EventSender, Heart
 from potatoq.worker.handback import hand_back_to_celery
 from potatoq.worker.leases import LeaseKeeper
 from potatoq.worker.outages import OUTAGES
@@ -50,7 +53,7 @@ class Supervisor:
         self, app: Potatoq, options: WorkerOptions, start_child: Callable[[Supervisor, Seat], Child]
     ) -> None:
         self.app, self.options = app, options
-        self.hostname = default_nodename(options.hostname)
+        self.hostname, self.pid = default_nodename(options.hostname), os.getpid()
         self.doorbell, self.bulletin = Doorbell(), Bulletin()
         self.pool = Pool(self, partial(start_child, self))
         self.started_at = time.monotonic()
@@ -70,6 +73,7 @@ class Supervisor:
         self.steering = Steering(self.crews, self.bulletin)
         self.steering.amend(task_events=bool(self.app.conf.worker_send_task_events))
         self.leases = LeaseKeeper(self.crews, self.rules.lease_seconds, self._lease_lost)
+        self.heart = Heart(self)  # before the fork, so that the slots share the app's logical clock
 
     def run(self) -> int:
         """Work until told to stop, and return the exit code."""
@@ -115,8 +119,7 @@ class Supervisor:
         return self.ask(signal_slots)
 
     def event_sender(self) -> Callable[..., object]:
-        send: Callable[..., object] = self.app.events.Dispatcher(hostname=self.hostname).send
-        return send
+        return EventSender(self)
 
     def start_service(self, name: str, service: Callable[[threading.Event], object]) -> None:
         """Run something on a thread until the event is set. A worker cannot go on without any of these."""
@@ -137,11 +140,17 @@ class Supervisor:
     def _start(self) -> None:
         self.pool.staff(time.monotonic())
         signals.worker_ready.send(sender=self)  # while no slot has orders, so it delays nothing
+        listener = ControlListener(self)
+        if self.app.conf.worker_enable_remote_control:
+            startup.until_connected(self, listener.subscribe)
         startup.until_connected(self, self._open)
         self.start_service("leases", self.leases.run)
         self.start_service("chores", partial(do_chores, self))
         for crew in self.crews:
             self.start_service("dispatch", crew.dispatch)
+        self.start_service("heartbeats", self.heart.run)
+        if self.app.conf.worker_enable_remote_control:
+            self.start_service("control", listener.run)
         logger.info("%s ready.", self.hostname)
         self.ready.set()
 

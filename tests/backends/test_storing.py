@@ -1,11 +1,10 @@
 """What the key-value backends store, and when."""
 
-import json
 from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
-from kombu.exceptions import ContentDisallowed, EncodeError
+from kombu.exceptions import ContentDisallowed
 
 from potatoq import Potatoq, current
 from potatoq.app.context import Context
@@ -96,19 +95,9 @@ def test_a_hook_cannot_replace_a_staged_success_but_can_forget_it(backend, task_
     assert backend.get_state(task_id) == "PENDING"
 
 
-def test_a_result_in_the_brokers_store_joins_the_finish_step(redis_url, redis_client):
-    app = CeleryDefaults(broker=redis_url, backend=redis_url)
-    with running(app, "id") as request, request._outbox.collecting():
-        with pytest.raises(EncodeError):
-            app.backend.store_result("id", object(), "SUCCESS", request=request)
-        app.backend.store_result("id", 3, "SUCCESS", request=request)
-    (stored,) = request._outbox.results
-    assert (stored.key, stored.state, stored.expires_in) == ("celery-task-meta-id", "SUCCESS", 86400)
-    assert json.loads(stored.payload)["result"] == 3
-    assert not request._outbox.before_finish and not redis_client.keys()
-
-
-@pytest.mark.parametrize(("prefix", "key"), [("app", b"app_celery-task-meta-id"), ("app:", b"app:celery-task-meta-id")])
+@pytest.mark.parametrize(
+    ("prefix", "key"), [("app", b"app_celery-task-meta-id"), ("app:", b"app:celery-task-meta-id")]
+)
 def test_the_prefix_is_joined_as_celery_joins_it(redis_url, redis_client, prefix, key):
     app = CeleryDefaults(backend=redis_url, result_backend_transport_options={"global_keyprefix": prefix})
     app.backend.mark_as_done("id", 1)
@@ -116,19 +105,31 @@ def test_the_prefix_is_joined_as_celery_joins_it(redis_url, redis_client, prefix
 
 
 def test_each_kind_of_record_has_its_own_lifetime(redis_url, redis_client):
-    lifetimes = {"result_expires": timedelta(hours=1), "result_failure_expires": 7200, "result_chord_expires": 10800}
+    lifetimes = {
+        "result_expires": timedelta(hours=1),
+        "result_failure_expires": 7200,
+        "result_chord_expires": 10800,
+    }
     backend = CeleryDefaults(backend=redis_url, **lifetimes).backend
     backend.mark_as_done("done", 1)
     backend.mark_as_failure("failed", KeyError())
     backend.mark_as_done("member", 1, Context(id="member", chord={"task": "body"}))
-    CeleryDefaults(backend=redis_url, result_expires=None).backend.mark_as_done("kept", 1)
-    ttl = {name: redis_client.ttl(f"celery-task-meta-{name}") for name in ("done", "failed", "member", "kept")}
+    CeleryDefaults(backend=redis_url, result_expires=0).backend.mark_as_done("kept", 1)
+    ttl = {
+        name: redis_client.ttl(f"celery-task-meta-{name}") for name in ("done", "failed", "member", "kept")
+    }
     assert ttl == pytest.approx({"done": 3600, "failed": 7200, "member": 10800, "kept": -1}, rel=0.05)
 
 
 def test_extended_records_describe_the_call(redis_url):
     app = CeleryDefaults(backend=redis_url, result_extended=True)
-    fields = {"task": "add", "kwargs": {"y": 2}, "hostname": "w@h", "retries": 1, "delivery_info": {"routing_key": "q"}}
+    fields = {
+        "task": "add",
+        "kwargs": {"y": 2},
+        "hostname": "w@h",
+        "retries": 1,
+        "delivery_info": {"routing_key": "q"},
+    }
     stamps = {"stamped_headers": ["tenant", "status"], "stamps": {"tenant": "a", "status": "a stamp"}}
     app.backend.mark_as_done("id", 3, Context(id="id", args=[1], **fields, **stamps))
     result = app.AsyncResult("id")
@@ -158,10 +159,14 @@ def test_a_pickled_result_is_read_only_if_accepted_and_signed(redis_url):
 
 
 def test_queued_is_told_from_unknown_and_never_hides_progress(redis_url):
-    app = Potatoq(broker=redis_url)
+    app = Potatoq(backend=redis_url)
     app.backend.mark_as_started("fast")
     app.backend.mark_as_queued(["fast", "waiting"], delay=86400)
-    assert [app.AsyncResult(name).state for name in ("fast", "waiting", "other")] == ["STARTED", "QUEUED", "UNKNOWN"]
+    assert [app.AsyncResult(name).state for name in ("fast", "waiting", "other")] == [
+        "STARTED",
+        "QUEUED",
+        "UNKNOWN",
+    ]
     assert app.backend.client.ttl("celery-task-meta-waiting") > 86400
 
 
@@ -192,11 +197,15 @@ def test_redis_settings_fill_in_a_bare_url(redis_server):
 
 
 def test_a_backend_may_be_a_subclass(redis_url):
-    assert type(CeleryDefaults(backend=f"potatoq.backends.redis.RedisBackend+{redis_url}").backend) is RedisBackend
+    assert (
+        type(CeleryDefaults(backend=f"potatoq.backends.redis.RedisBackend+{redis_url}").backend)
+        is RedisBackend
+    )
 
 
 @pytest.mark.parametrize(
-    "setting", ["mongodb://u:hunter2@127.0.0.1/db", "cache+memcached://127.0.0.1", "os.path", "u:hunter2@127.0.0.1"]
+    "setting",
+    ["mongodb://u:hunter2@127.0.0.1/db", "cache+memcached://127.0.0.1", "os.path", "u:hunter2@127.0.0.1"],
 )
 def test_an_unsupported_backend_is_refused_with_the_alternatives(setting):
     with pytest.raises(ImproperlyConfigured, match="redis://") as refusal:

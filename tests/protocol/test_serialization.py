@@ -45,14 +45,21 @@ def test_kombu_and_the_codec_read_each_other(serializer, method):
 
 
 def test_json_keeps_the_types_that_kombu_marks():
-    value = [datetime.datetime(2030, 1, 2, tzinfo=datetime.UTC), decimal.Decimal("1.10"), uuid.uuid4(), b"\xff"]
+    value = [
+        datetime.datetime(2030, 1, 2, tzinfo=datetime.UTC),
+        decimal.Decimal("1.10"),
+        uuid.uuid4(),
+        b"\xff",
+    ]
     codec = Codec(["json"])
     assert codec.loads(*codec.dumps(value, "json")) == value
 
 
 def test_a_format_may_be_registered_after_it_is_listed():
     codec = Codec(["reversed"])
-    serialization.register("reversed", lambda text: text[::-1], lambda data: data.decode()[::-1], "text/x-rev")
+    serialization.register(
+        "reversed", lambda text: text[::-1], lambda data: data.decode()[::-1], "text/x-rev"
+    )
     try:
         assert codec.dumps("abc", "reversed") == (b"cba", "text/x-rev", "utf-8", None)
         assert codec.loads(b"cba", "text/x-rev", "utf-8") == "abc"

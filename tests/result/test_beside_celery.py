@@ -43,7 +43,9 @@ CELERY = """
             assert type(signature).__module__ == "celery.canvas" and signature.args == (1,)
             backend.mark_as_done("their-objects", [result("their-success"), app.signature("add", (1,))])
 
-        backend.store_result("their-success", [1, "é"], "SUCCESS", request=Context(children=[result("child")]))
+        request = Context()
+        request.children.append(result("child"))
+        backend.store_result("their-success", [1, "é"], "SUCCESS", request=request)
         backend.mark_as_failure("their-failure", KeyError("x", 1))
         backend.mark_as_failure("their-limit", TimeLimitExceeded(3))
         backend.mark_as_revoked("their-revoked", "expired")
@@ -70,19 +72,27 @@ def check_theirs(app):
     assert (result("their-success").get(), result("their-success").children) == ([1, "é"], ["child"])
     assert result("our-success").successful()
     assert app.GroupResult.restore("their-group").get() == [[1, "é"]]
-    kinds = {"failure": KeyError, "limit": exceptions.TimeLimitExceeded, "revoked": exceptions.TaskRevokedError}
+    kinds = {
+        "failure": KeyError,
+        "limit": exceptions.TimeLimitExceeded,
+        "revoked": exceptions.TaskRevokedError,
+    }
     for name, kind in kinds.items():
         with pytest.raises(kind):
             result(f"their-{name}").get()
     if app.backend.serializer == "pickle":
         handle, signature = result("their-objects").get()
-        assert handle.get() == [1, "é"]
+        assert type(handle) is result and handle.get() == [1, "é"]
         assert type(signature) is type(app.signature("add")) and signature.args == (1,)
 
 
 def test_each_side_reads_the_others_results(processes, redis_url):
     settings = [
-        {"result_backend": redis_url, "result_backend_transport_options": {"global_keyprefix": f"p{n}"}, **each}
+        {
+            "result_backend": redis_url,
+            "result_backend_transport_options": {"global_keyprefix": f"p{n}"},
+            **each,
+        }
         for n, each in enumerate(SETTINGS)
     ]
     apps = [CeleryDefaults(**each) for each in settings]

@@ -120,7 +120,9 @@ def test_then_calls_back_once_although_nobody_waits(app):
 
 def test_a_set_keeps_its_order_and_nesting(app):
     late = pending(app)
-    results = ResultSet([late, GroupResult(new_id(), [done(app, 2), done(app, 3)]), late, EagerResult("e", 4, "SUCCESS")])
+    results = ResultSet(
+        [late, GroupResult(new_id(), [done(app, 2), done(app, 3)]), late, EagerResult("e", 4, "SUCCESS")]
+    )
     assert results.waiting() and results.completed_count() == 2
     finish = {"interval": 0.01, "on_interval": lambda: app.backend.mark_as_done(late.id, 1)}
     assert results.get(timeout=30, **finish) == results.join() == [1, [2, 3], 1, 4]
@@ -159,7 +161,11 @@ def test_a_group_can_be_saved_restored_and_deleted(app):
 
 def test_handles_survive_tuples_copies_and_pickles(app):
     result = pending(app, parent=GroupResult(new_id(), [done(app, 1)], parent=pending(app)))
-    for same in (result_from_tuple(result.as_tuple(), app), copy.copy(result), pickle.loads(pickle.dumps(result))):
+    for same in (
+        result_from_tuple(result.as_tuple(), app),
+        copy.copy(result),
+        pickle.loads(pickle.dumps(result)),
+    ):
         assert (same, same.parent, same.as_list()) == (result, result.parent, result.as_list())
     assert result_from_tuple(done(app, result).get(), app).parent == result.parent
     assert AsyncResult[int](result.id) == result.id

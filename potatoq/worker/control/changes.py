@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from potatoq.app.control import rate_text, store_rate_limit
+from potatoq.app.policies import rate_gate_key
 from potatoq.app.revokes import listed_ids, store_revoked_ids, store_revoked_stamps
 from potatoq.protocol.control import read_stamps, signal_named
 from potatoq.protocol.stamps import stamp_keys
@@ -70,7 +71,8 @@ def rate_limit(state: State, task_name: str, rate_limit: Any, reset: bool = Fals
         store_rate_limit(state.app, task_name, text)
         read_standing_orders(state.consumer)
     state.consumer.steering.set_rate_limit(task_name, text)
-    state.app.broker.state.reopen_gate(f"rate:{task_name}")
+    for owner in (None, state.hostname):
+        state.app.broker.state.reopen_gate(rate_gate_key(task_name, owner))
     if reset:
         return ok("rate limit reset successfully")
     return ok("new rate limit set successfully" if text else "rate limit disabled successfully")

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import ast
+import json
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-
-from kombu.exceptions import ContentDisallowed, DecodeError
 
 from potatoq.brokers.contract import Capability
 from potatoq.protocol.message import UnreadableMessage
-from potatoq.protocol.serialization import JSON
-from potatoq.protocol.tasks import header_fields, read_call
+from potatoq.protocol.tasks import header_fields
 from potatoq.worker.board import BEGUN, LAST
 
 if TYPE_CHECKING:
@@ -21,9 +19,7 @@ if TYPE_CHECKING:
 Fields = dict[str, Any]
 
 MAX_SCHEDULED = 1000
-# The supervisor must not run an app's decoder, nor one that could keep it from renewing leases.
-# Of any other body than a small one in plain JSON, it shows the reprs in the headers.
-MAX_DECODED_BYTES = 64 * 1024
+_MAX_LITERAL_CHARACTERS = 4096
 
 
 def active(worker: Supervisor) -> Iterator[tuple[Fields, Fields]]:
@@ -66,12 +62,7 @@ def fields_of(worker: Supervisor, raw: bytes) -> Fields | None:
         message = worker.app.broker.decode(raw)
     except UnreadableMessage:
         return None
-    plain = message.content_type == JSON and not message.headers.get("compression")
-    if plain and len(message.body) <= MAX_DECODED_BYTES:
-        with suppress(ContentDisallowed, DecodeError, UnreadableMessage):
-            return read_call(message, worker.app.codec).fields
-    fields = header_fields(message)
-    return fields | {"id": message.task_id, **_shown_arguments(fields)}
+    return header_fields(message) | {"id": message.task_id}
 
 
 def describe(worker: Supervisor, fields: Fields, run: Fields | None = None, safe: bool = False) -> Fields:
@@ -79,15 +70,26 @@ def describe(worker: Supervisor, fields: Fields, run: Fields | None = None, safe
         "id": fields["id"],
         "name": fields.get("shadow") or fields.get("task"),
         "type": fields.get("task"),
-        **(_shown_arguments(fields) if safe else {"args": fields["args"], "kwargs": fields["kwargs"]}),
+        "args": _shown(fields.get("argsrepr"), safe),
+        "kwargs": _shown(fields.get("kwargsrepr"), safe),
         "hostname": worker.hostname,
         "delivery_info": fields["delivery_info"],
         **(run or {"time_start": None, "acknowledged": False, "worker_pid": None}),
     }
 
 
-def _shown_arguments(fields: Fields) -> Fields:
-    return {"args": fields.get("argsrepr") or "", "kwargs": fields.get("kwargsrepr") or ""}
+def _shown(text: Any, safe: bool) -> Any:
+    """Return arguments from their repr: as values if it is a plain literal, and otherwise as text.
+
+    The supervisor decodes no body, which could run the app's code or keep it from renewing leases.
+    """
+    text = str(text or "")
+    if safe or len(text) > _MAX_LITERAL_CHARACTERS:
+        return text
+    try:
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        return text
 
 
 def _wall_time(monotonic: float) -> float:

@@ -39,7 +39,10 @@ class ControlListener:
             target=self._run_apps_commands, name="potatoq-commands", daemon=True
         )
 
-    def subscribe(self) -> Listener:
+    def subscribe(self) -> None:
+        self._subscription()
+
+    def _subscription(self) -> Listener:
         if self._listener is None:
             topic = control_topic(self._app)
             name = f"{self._worker.hostname}.{topic.exchange}"
@@ -50,7 +53,7 @@ class ControlListener:
         backoff = Backoff("listen for commands", quiet=True)
         while not closing.is_set():
             try:
-                message = self.subscribe().receive(_STEP_SECONDS)
+                message = self._subscription().receive(_STEP_SECONDS)
             except OUTAGES as error:
                 self._unsubscribe()
                 closing.wait(backoff.failed(error))

@@ -169,7 +169,12 @@ def _broker_info(url: str) -> dict[str, Any]:
 @inspect_command(alias="dump_conf", args=[("with_defaults", _yes_or_no)], signature="[with_defaults]")
 def conf(state: State, with_defaults: bool = False, **_: Any) -> Any:
     """Show the settings, with secrets masked."""
-    return _as_json(state.app.conf.table(with_defaults=with_defaults))
+    # Celery always reports these two.
+    table = _as_json({"include": [], "deprecated_settings": None} | state.app.conf.table(with_defaults))
+    for entry in (table.get("beat_schedule") or {}).values():
+        if isinstance(entry, dict):
+            entry.update({name: "********" for name in ("args", "kwargs") if entry.get(name)})
+    return table
 
 
 def _as_json(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The parts of `celery.worker` that apps import."""
