@@ -1,0 +1,82 @@
+"""Reading and steering the periodic tasks of an app."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+from potatoq.beat.ledger import Ledger, Record, space
+from potatoq.beat.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+
+
+class UnknownEntry(LookupError):
+    """No schedule entry has this name."""
+
+
+@dataclass(frozen=True)
+class EntryStatus:
+    """Arguments are left out, since they may be secret. Times are seconds since the epoch."""
+
+    name: str
+    # None for an entry that only the broker knows: one of another version, or of a custom scheduler.
+    task: str | None = None
+    schedule: str | None = None
+    enabled: bool = True
+    last_run: float | None = None
+    next_run: float | None = None  # in the past when it is overdue
+    runs: int = 0
+    problem: str | None = None
+
+
+def list_entries(app: Potatoq) -> list[EntryStatus]:
+    ledger, scheduler = Ledger(app), Scheduler(app, lazy=True)
+    return [_status(name, ledger, scheduler) for name in sorted(ledger.names() | set(app.conf.beat_schedule))]
+
+
+def leader(app: Potatoq) -> str | None:
+    """Return the beat that leads, as host:pid:suffix."""
+    return app.broker.state.leader(space(app))
+
+
+def set_enabled(app: Potatoq, name: str, enabled: bool) -> None:
+    """It holds from the moment this returns: a run that was planned before then fails its swap."""
+    ledger = Ledger(app)
+    _require(name, ledger.names() | set(app.conf.beat_schedule), "the schedule")
+    while True:
+        record = ledger.get(name) or Record(app.now().timestamp())
+        if all(ledger.commit([ledger.change(name, record._replace(disabled=not enabled))])):
+            return
+
+
+def run_now(app: Potatoq, name: str) -> str | None:
+    """Send an entry's task once, enabled or not, and return its id. Its due times stay as they are."""
+    _require(name, set(app.conf.beat_schedule), "beat_schedule")
+    scheduler = Scheduler(app, lazy=True)
+    result = scheduler.send_entry(scheduler.checked_entry(name, app.conf.beat_schedule[name]), {})
+    return getattr(result, "id", None)  # an override of `apply_async` may return nothing
+
+
+def _require(name: str, names: set[str], where: str) -> None:
+    if name not in names:
+        nearest = get_close_matches(name, names, n=1)
+        advice = f"Did you mean {nearest[0]!r}?" if nearest else "`potatoq schedule list` shows the entries."
+        raise UnknownEntry(f"There is no entry {name!r} in {where}. {advice}")
+
+
+def _status(name: str, ledger: Ledger, scheduler: Scheduler) -> EntryStatus:
+    definition = scheduler.app.conf.beat_schedule.get(name)
+    try:
+        record = ledger.get(name) or Record(scheduler.app.now().timestamp())
+        entry = None if definition is None else scheduler.checked_entry(name, definition)
+        next_run = None
+        if entry and not record.disabled and getattr(entry.schedule, "predictable", False):
+            next_run = entry.schedule.next_after(datetime.fromtimestamp(record.cursor, UTC)).timestamp()
+    except (TypeError, ValueError) as error:
+        return EntryStatus(name, problem=str(error))
+    task, schedule = (entry.task, str(entry.schedule)) if entry else (None, None)
+    return EntryStatus(name, task, schedule, not record.disabled, record.last_run, next_run, record.runs)

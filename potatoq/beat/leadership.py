@@ -1,0 +1,87 @@
+"""The thread that takes and keeps the leader's lease, and does the broker's chores."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from typing import TYPE_CHECKING, Self
+
+from potatoq.beat import ledger, logger
+from potatoq.exceptions import BrokerUnavailable
+from potatoq.protocol.ids import new_id
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+
+LONGEST_ROUND = 1.0  # also how long a free role stays free
+
+
+class Leadership:
+    """Leading only saves work and keeps a subclass's store to one writer. The ledger prevents repeats."""
+
+    def __init__(self, app: Potatoq) -> None:
+        self.app = app
+        self.role = ledger.space(app)
+        self.candidate = f"{socket.gethostname()}:{os.getpid()}:{new_id()[:8]}"
+        self.lease = float(app.conf.task_lease_seconds)
+        self.stuck_after = max(10 * self.lease, 300)
+        self.progress = time.monotonic()  # the main loop sets it
+        self._held = (0, 0.0)  # the term, and when its lease ends
+        self._connected_at: float | None = None
+        self._last_note = ""
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._loop, name="potatoq-beat-lease", daemon=True)
+
+    @property
+    def term(self) -> int | None:
+        """A number that changes whenever another may have led in between. None while we do not lead."""
+        term, ends = self._held
+        return term if time.monotonic() < ends else None
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._thread.join()
+        try:
+            self.app.broker.state.resign(self.role, self.candidate)
+        except BrokerUnavailable as error:
+            logger.warning("Could not resign, so the next beat waits for the lease to end: %s", error)
+
+    def _loop(self) -> None:
+        pause = 0.0
+        while not self._stopping.wait(pause):
+            pause = min(self.lease / 4, LONGEST_ROUND)
+            try:
+                self._campaign()
+                if self._do_chores():
+                    pause = 0.0
+            except Exception as error:  # whatever it is, the schedule must go on once it is mended
+                self._connected_at = None
+                self._note(f"Beat cannot use the broker, and keeps trying: {error}")
+
+    def _campaign(self) -> None:
+        started, state = time.monotonic(), self.app.broker.state
+        if started - self.progress > self.stuck_after:
+            self._note(f"The scheduler has been stuck for {self.stuck_after:g} s. Another beat may lead.")
+        elif state.lead(self.role, self.candidate, self.lease):
+            self._held = (self.term or self._held[0] + 1, started + self.lease)
+            self._note(f"Leading {self.role!r}.")
+        else:
+            self._held = (self._held[0], 0.0)
+            self._note(f"Standing by: another beat leads {self.role!r}.")
+
+    def _do_chores(self) -> bool:
+        now = time.monotonic()
+        self._connected_at = self._connected_at or now
+        # After an outage, workers get a whole lease to renew before their tasks are taken back.
+        return self.app.broker.upkeep(list(self.app.amqp.queues), now - self._connected_at >= self.lease)
+
+    def _note(self, text: str) -> None:
+        if text != self._last_note:
+            self._last_note = text
+            logger.warning("%s", text)

@@ -1,0 +1,95 @@
+"""A beat that owns its process: logging, the banner, and the signals that stop it."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from potatoq import __version__
+from potatoq.beat import ledger, logger, missed
+from potatoq.beat.persistent import PersistentScheduler
+from potatoq.beat.service import Service, find_scheduler
+from potatoq.utils.printable import inert, mask_passwords
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+
+
+@dataclass(frozen=True)
+class BeatOptions:
+    scheduler: str | None = None
+    schedule_filename: str | None = None
+    max_interval: float | None = None
+    remote_control: bool | None = None
+    hostname: str | None = None
+    loglevel: int | str = "WARNING"
+    logfile: str | None = None
+    no_color: bool = False
+    quiet: bool = False
+    embedded: bool = False
+
+
+def run_beat(app: Potatoq, options: BeatOptions) -> None:
+    """Run until a signal stops it. The app's task modules are imported already."""
+    service = Service(
+        app,
+        max_interval=options.max_interval,
+        schedule_filename=options.schedule_filename,
+        scheduler_cls=options.scheduler,
+        remote_control=options.remote_control,
+        hostname=options.hostname,
+    )
+    if not options.quiet:
+        print(_banner(service), file=sys.__stdout__, flush=True)
+    app.log.setup(
+        options.loglevel,
+        options.logfile,
+        redirect_stdouts=app.conf.worker_redirect_stdouts,
+        redirect_level=app.conf.worker_redirect_stdouts_level,
+        colorize=False if options.no_color else None,
+    )
+    for warning in _warnings(service):
+        logger.warning("%s", warning)
+    _stop_on_signals(service)
+    service.start(embedded_process=options.embedded)
+
+
+def _banner(service: Service) -> str:
+    app = service.app
+    lines = {
+        "broker": mask_passwords(app.broker.config.url),
+        "namespace": ledger.namespace(app),
+        "scheduler": find_scheduler(service.scheduler_cls).__name__,
+        "time zone": app.timezone,
+    }
+    details = (f"  {name:<11}{inert(str(value))}" for name, value in lines.items())
+    return "\n".join([f"potatoq beat {__version__}", *details])
+
+
+def _warnings(service: Service) -> Iterator[str]:
+    app = service.app
+    django = getattr(sys.modules.get("django.conf"), "settings", None)
+    if django is not None and django.configured and django.TIME_ZONE not in (None, str(app.timezone)):
+        yield (
+            f"Crontabs run in {app.timezone}, but Django's TIME_ZONE is {django.TIME_ZONE}. "
+            "To use Django's, set CELERY_TIMEZONE = TIME_ZONE."
+        )
+    scheduler = find_scheduler(service.scheduler_cls)
+    if not issubclass(scheduler, PersistentScheduler):
+        for name, entry in app.conf.beat_schedule.items():
+            if ignored := missed.OPTIONS.intersection(dict(entry).get("options") or ()):
+                names = ", ".join(sorted(ignored))
+                yield f"In the entry {name!r}, {names} has no effect under {scheduler.__name__}."
+
+
+def _stop_on_signals(service: Service) -> None:
+    def stop(number: int, frame: object) -> None:
+        service.stop()
+        if service.taking_over:
+            raise SystemExit(0)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, stop)

@@ -1,0 +1,91 @@
+"""The default scheduler: entries come from the settings, and their history from the broker."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Any
+
+from potatoq.beat import celery_file, logger
+from potatoq.beat.entry import ScheduleEntry, report_broken
+from potatoq.beat.ledger import Ledger, Record
+from potatoq.beat.missed import MissedRuns
+from potatoq.beat.scheduler import Run, Scheduler
+from potatoq.schedules.wall_clock import in_utc
+
+# Records of entries that we lack belong to another version of the app, until they are this old.
+FORGET_AFTER = 400 * 86400
+
+
+class PersistentScheduler(Scheduler):
+    """Here `last_run_at` is the due time of the last run, so that lateness never adds up."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.schedule_filename = kwargs.get("schedule_filename")
+        super().__init__(*args, **kwargs)
+
+    def setup_schedule(self) -> None:
+        self.ledger = Ledger(self.app)
+        super().setup_schedule()
+        if self.schedule_filename:
+            self._take_over(self.ledger, celery_file.last_runs(self.schedule_filename))
+        self._forget_old_records(self.ledger)
+
+    def _take_over(self, ledger: Ledger, last_runs: dict[str, tuple[datetime, int]]) -> None:
+        changes = []
+        for name, (last_run_at, count) in last_runs.items():
+            moment = in_utc(last_run_at).timestamp()
+            record = _readable(ledger, name) or Record(0.0)
+            if moment > record.cursor:
+                last_run = moment if count else record.last_run
+                changes.append(ledger.change(name, Record(moment, last_run, count, record.disabled)))
+        if taken := sum(ledger.commit(changes)):
+            logger.warning("Took over %d entries from Celery's file %r.", taken, self.schedule_filename)
+
+    def _forget_old_records(self, ledger: Ledger) -> None:
+        horizon = self._now() - FORGET_AFTER
+        others = {name: _readable(ledger, name) for name in ledger.names() - self.schedule.keys()}
+        old = [name for name, record in others.items() if record and record.cursor < horizon]
+        ledger.commit([ledger.change(name, None) for name in old])
+
+    def populate_heap(self) -> None:
+        if ledger := self.ledger:
+            known = ledger.names()
+            new = [entry for entry in self.schedule.values() if entry.name not in known]
+            first_seen = {entry.name: Record(in_utc(entry.last_run_at).timestamp()) for entry in new}
+            ledger.commit([ledger.change(name, record) for name, record in first_seen.items()])
+        super().populate_heap()
+
+    def _ask(self, entry: ScheduleEntry) -> tuple[bool, float]:
+        self._recall(entry)
+        return super()._ask(entry)
+
+    def _recall(self, entry: ScheduleEntry) -> None:
+        if self.ledger and (record := _readable(self.ledger, entry.name)):
+            entry.last_run_at = datetime.fromtimestamp(record.cursor, UTC)
+            entry.total_run_count = record.runs
+
+    def _plan(self, entry: ScheduleEntry, next_time: float = 0.0) -> Run:
+        when, record = entry.schedule, self._record(entry) or Record(in_utc(entry.last_run_at).timestamp())
+        last = datetime.fromtimestamp(record.cursor, UTC)
+        now = in_utc(when.now())
+        if getattr(when, "predictable", False) and type(entry).is_due is ScheduleEntry.is_due:
+            due_times, cursor = MissedRuns.of(entry.options).choose(when, last, now)
+            next_time = self._now() + (when.next_after(cursor) - now).total_seconds()
+        else:
+            # A subclass's own `tick` may have asked an entry that the record has since left behind.
+            is_due = in_utc(entry.last_run_at) >= last or when.is_due(last)[0]
+            due_times, cursor = ([now], now) if is_due else ([], last)
+        return self._new_run(entry, due_times, record._replace(cursor=cursor.timestamp()), next_time)
+
+    def _advance(self, run: Run) -> ScheduleEntry:
+        entry = self.reserve(run.entry)
+        self._recall(entry)
+        return entry
+
+
+def _readable(ledger: Ledger, name: str) -> Record | None:
+    try:
+        return ledger.get(name)
+    except ValueError as error:
+        report_broken(name, str(error))
+        return None

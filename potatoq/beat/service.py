@@ -1,0 +1,138 @@
+"""Beat's main loop: stand by, and run a scheduler for as long as this replica leads."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import ExitStack
+from functools import cached_property
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from potatoq import signals
+from potatoq.beat import logger
+from potatoq.beat.leadership import Leadership
+from potatoq.beat.ledger import Ledger
+from potatoq.beat.persistent import PersistentScheduler
+from potatoq.beat.ping import answering_pings
+from potatoq.beat.scheduler import Scheduler
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+
+POLL_SECONDS = 0.1  # how soon a stop or a change of leader is noticed
+RETRY_SECONDS = 1.0
+OWN_SCHEDULERS = {"celery.beat.PersistentScheduler": PersistentScheduler, "celery.beat.Scheduler": Scheduler}
+
+
+def find_scheduler(name: Any) -> type[Scheduler]:
+    """Resolve a class, its path, or its name among the entry points that Celery reads."""
+    found = name
+    if isinstance(name, str):
+        paths = {point.name: point.value for point in entry_points(group="celery.beat_schedulers")}
+        try:
+            found = OWN_SCHEDULERS.get(name.replace(":", ".")) or resolve_name(paths.get(name, name))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ImproperlyConfigured(
+                f"Cannot load the scheduler {name!r}: {error}. Install it, or name a class, as in "
+                "django_celery_beat.schedulers:DatabaseScheduler."
+            ) from error
+    if not (isinstance(found, type) and issubclass(found, Scheduler)):
+        raise ImproperlyConfigured(f"The scheduler {name!r} must be a subclass of celery.beat.Scheduler.")
+    return found
+
+
+class Service:
+    scheduler_cls: Any = None
+
+    def __init__(
+        self,
+        app: Potatoq,
+        max_interval: float | None = None,
+        schedule_filename: str | None = None,
+        scheduler_cls: Any = None,
+        remote_control: bool | None = None,
+        hostname: str | None = None,
+    ) -> None:
+        conf = app.conf
+        self.app, self.hostname = app, hostname
+        self.max_interval = max_interval or conf.beat_max_loop_interval
+        self.schedule_filename = schedule_filename or conf.beat_schedule_filename
+        self.scheduler_cls = scheduler_cls or self.scheduler_cls or conf.beat_scheduler
+        self.remote_control = conf.beat_enable_remote_control if remote_control is None else remote_control
+        self.taking_over = False  # `beat_init` may block for minutes, as RedBeat's does on its lock
+        self._stopping = False
+        self._stopped = threading.Event()
+
+    def get_scheduler(self, lazy: bool = False) -> Scheduler:
+        return find_scheduler(self.scheduler_cls)(
+            app=self.app, schedule_filename=self.schedule_filename, max_interval=self.max_interval, lazy=lazy
+        )
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        return self.get_scheduler()
+
+    def start(self, embedded_process: bool = False) -> None:
+        """Run until `stop`."""
+        with ExitStack() as stack:
+            stack.callback(self._stopped.set)
+            find_scheduler(self.scheduler_cls)
+            leadership = stack.enter_context(Leadership(self.app))
+            if self.remote_control:
+                stack.enter_context(answering_pings(self.app, self.hostname, leadership))
+            while not self._stopping:
+                if term := leadership.term:
+                    self._lead(leadership, term, embedded_process)
+                self._sleep(RETRY_SECONDS, leadership, None)
+
+    def stop(self, wait: bool = False) -> None:
+        """Safe in a signal handler, without `wait`."""
+        self._stopping = True
+        if wait:
+            self._stopped.wait()
+
+    def sync(self) -> None:
+        """Close the scheduler. The next term builds a new one, from what other leaders have stored."""
+        if scheduler := vars(self).pop("scheduler", None):
+            scheduler.close()
+
+    def _lead(self, leadership: Leadership, term: int, embedded: bool) -> None:
+        try:
+            with ExitStack() as stack:
+                stack.callback(self.sync)
+                self._take_over(embedded)
+                while leadership.term == term and not self._stopping:
+                    self._sleep(self._tick(), leadership, term)
+        except BrokerUnavailable as error:
+            logger.warning("Cannot start the scheduler yet: %s", error)
+            self._sleep(RETRY_SECONDS, leadership, term)
+
+    def _take_over(self, embedded: bool) -> None:
+        self.taking_over = True
+        try:
+            self.scheduler.ledger = self.scheduler.ledger or Ledger(self.app)
+            signals.beat_init.send(sender=self)
+            if embedded:
+                signals.beat_embedded_init.send(sender=self)
+        finally:
+            self.taking_over = False
+
+    def _tick(self) -> float:
+        try:
+            seconds = self.scheduler.tick()
+            self.scheduler.after_tick()
+        except BrokerUnavailable as error:
+            logger.warning("Due entries wait for the broker: %s", error)
+            return RETRY_SECONDS
+        return min(seconds or 0, RETRY_SECONDS) if self.scheduler.has_unsent else seconds or 0
+
+    def _sleep(self, seconds: float, leadership: Leadership, term: int | None) -> None:
+        """Sleep, but no longer than this term lasts."""
+        leadership.progress = now = time.monotonic()
+        deadline = now + seconds
+        while now < deadline and leadership.term == term and not self._stopping:
+            time.sleep(min(deadline - now, POLL_SECONDS))
+            leadership.progress = now = time.monotonic()
