@@ -103,8 +103,6 @@ _NO_AUTH = "There is no auth serializer. task_signing_keys signs pickles."
 _NO_RESULT_EXCHANGE = "No result passes through a named exchange."
 _NO_POLLING = "Chords are counted, not polled."
 _BACKEND_RETRIES = "A worker keeps the lease and tries the backend again until the result is stored."
-_BEAT_STATE = "Beat records each run in the broker as it publishes."
-_BEAT_CONTROL = "Beat takes no remote commands. `potatoq schedule` reads and changes its stored state."
 
 # fmt: off
 SECTIONS: dict[str, list[Setting]] = {
@@ -307,9 +305,9 @@ SECTIONS: dict[str, list[Setting]] = {
         _works("beat_max_loop_interval", SECONDS, 0, "The longest that beat sleeps. With 0 the scheduler decides."),
         _works("beat_cron_starting_deadline", SECONDS, None, "A crontab run that is later than this is skipped."),
         _works("beat_sync_every", INT, 0, "Tasks after which a custom scheduler's `sync` is called."),
-        _inert("beat_schedule_filename", "celerybeat-schedule", _BEAT_STATE),
-        _inert("beat_enable_remote_control", False, _BEAT_CONTROL),
-        _inert("beat_remote_control_max_tick_age", None, _BEAT_CONTROL),
+        _works("beat_schedule_filename", ANY, "celerybeat-schedule", "Celery's schedule file, which beat only reads."),
+        _works("beat_enable_remote_control", BOOL, False, "Beat answers `inspect ping`."),
+        _works("beat_remote_control_max_tick_age", SECONDS, None, "Beat stops answering when a tick takes longer."),
     ],
     "Features that Potatoq lacks": [
         *(_inert(f"security_{name}", None, _NO_AUTH) for name in ("key", "key_password", "certificate", "cert_store", "digest")),

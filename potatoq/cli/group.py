@@ -17,6 +17,7 @@ from potatoq.utils.printable import inert, mask_passwords
 
 # A command's module is imported when the command is used.
 COMMANDS = {
+    "beat": "potatoq.cli.beat:beat",
     "call": "potatoq.cli.call:call",
     "check": "potatoq.cli.check:check",
     "control": "potatoq.cli.control:control",
@@ -27,6 +28,7 @@ COMMANDS = {
     "report": "potatoq.cli.check:report",
     "result": "potatoq.cli.call:result",
     "run": "potatoq.cli.run:run",
+    "schedule": "potatoq.cli.schedule:schedule",
     "shell": "potatoq.cli.shell:shell",
     "status": "potatoq.cli.control:status",
     "worker": "potatoq.cli.worker:worker",

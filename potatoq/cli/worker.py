@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -122,6 +122,9 @@ _RECYCLING = Parsed(
     "--heartbeat-interval", type=SECONDS, default=2.0, help="Between heartbeat events. The default is 2."
 )
 @click.option("--without-heartbeat", is_flag=True, help="Send no heartbeat events. Leases do not need them.")
+@click.option("-B", "--beat", is_flag=True, help="Run beat too. Any number of workers may.")
+@click.option("-s", "--schedule-filename", "--schedule", metavar="PATH", help="With -B, as beat's -s.")
+@click.option("--scheduler", metavar="CLASS", help="With -B, as beat's -S.")
 @daemon_options
 @click.option("--prefetch-multiplier", type=int, metavar="N", help="No effect. 0 is refused.")
 @click.option("--disable-prefetch", is_flag=True, help="No effect.")
@@ -148,8 +151,19 @@ def worker(ctx: click.Context, /, daemon: Daemon, overrides: tuple[str, ...], **
             globs = [glob for value in flags["at_most_once"] for glob in split_names(value)]
             settings["task_at_most_once"] = [*cli.app.conf.task_at_most_once, *globs]
         signals.worker_ready.connect(_record_deploy)
-        exit_code = run_worker(cli.app, _options(cli, hostname, daemon, flags, settings))
+        with _beat(cli, daemon, flags):
+            exit_code = run_worker(cli.app, _options(cli, hostname, daemon, flags, settings))
     ctx.exit(exit_code)
+
+
+def _beat(cli: Invocation, daemon: Daemon, flags: dict[str, Any]) -> AbstractContextManager[None]:
+    if flags["beat"]:
+        from potatoq.cli.beat import beside_worker
+
+        return beside_worker(cli, daemon, flags)
+    if flags["scheduler"] or flags["schedule_filename"]:
+        cli.echo("--scheduler and --schedule have no effect without -B.", err=True)
+    return nullcontext()
 
 
 def _record_deploy(sender: Any, **_: Any) -> None:

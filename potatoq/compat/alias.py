@@ -32,6 +32,7 @@ SAME_MODULE = {
     "celery.events.state": "potatoq.events.state",
     "celery.exceptions": "potatoq.exceptions",
     "celery.result": "potatoq.result",
+    "celery.schedules": "potatoq.schedules",
     "celery.signals": "potatoq.signals",
     "celery.states": "potatoq.states",
     "celery.utils.log": "potatoq.utils.log",
