@@ -13,9 +13,21 @@ from potatoq.result import result_from_tuple
 
 
 def register(app: Any) -> None:
-    for name, (function, options) in _TASKS.items():
-        if name not in app.tasks:  # an app may bring its own
-            app.task(name=name, bind=True, shared=False, lazy=False, **options)(function)
+    # These run only for their value, so they store it even where other tasks have to opt in.
+    valued = {} if app.conf.is_explicit("task_ignore_result") else {"ignore_result": False}
+    for name, function, options in (
+        ("accumulate", accumulate, valued),
+        ("backend_cleanup", backend_cleanup, {}),
+        ("chain", send_chain, {}),
+        ("chord", send_chord, {}),
+        ("chord_unlock", chord_unlock, {"max_retries": None, "ignore_result": True}),
+        ("chunks", send_chunks, {}),
+        ("group", send_group, {}),
+        ("map", map_items, valued),
+        ("starmap", starmap_items, valued),
+    ):
+        if f"celery.{name}" not in app.tasks:  # an app may bring its own
+            app.task(function, name=f"celery.{name}", bind=True, shared=False, lazy=False, **options)
 
 
 def backend_cleanup(task: Any) -> None:
@@ -104,16 +116,3 @@ def _poll(members: list[Any]) -> list[Any] | Failure | None:
         values.append(value)
         complete &= is_ready
     return values if complete else None
-
-
-_TASKS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "celery.accumulate": (accumulate, {}),
-    "celery.backend_cleanup": (backend_cleanup, {}),
-    "celery.chain": (send_chain, {}),
-    "celery.chord": (send_chord, {}),
-    "celery.chord_unlock": (chord_unlock, {"max_retries": None, "ignore_result": True}),
-    "celery.chunks": (send_chunks, {}),
-    "celery.group": (send_group, {}),
-    "celery.map": (map_items, {}),
-    "celery.starmap": (starmap_items, {}),
-}

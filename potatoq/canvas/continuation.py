@@ -11,6 +11,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from kombu.exceptions import EncodeError
+
 from potatoq import states
 from potatoq.canvas import joining
 from potatoq.canvas.errbacks import OUTAGES, Unsent, call_errbacks, spokesmen
@@ -20,14 +22,17 @@ from potatoq.exceptions import ChordError
 
 logger = logging.getLogger(__name__)
 
+# A value that cannot be sent on is the fault of the task that returned it, which the worker then fails.
+_OWN_FAULTS = (*OUTAGES, EncodeError)
+
 
 def on_success(task: Any, request: Any, value: Any) -> None:
     app = task.app
     for callback in listed(request.callbacks):
-        start_next(app, request, callback, value)
+        start_next(app, request, callback, value, passing=_OWN_FAULTS)
     if request.chain:
         *later, following = request.chain
-        start_next(app, request, following, value, later)
+        start_next(app, request, following, value, later, passing=_OWN_FAULTS)
     if request.chord and request.group:
         _count(app, request, states.SUCCESS, value, [])
 
@@ -38,11 +43,18 @@ def on_failure(app: Any, request: Any, exc: BaseException, einfo: Any, state: st
     _fail_all_after(app, request, exc, traceback, state, [])
 
 
-def start_next(app: Any, request: Any, sig: Any, value: Any, later: Sequence[Any] = ()) -> None:
+def start_next(
+    app: Any,
+    request: Any,
+    sig: Any,
+    value: Any,
+    later: Sequence[Any] = (),
+    passing: tuple[type[Exception], ...] = OUTAGES,
+) -> None:
     """Send `sig` with a value. If that cannot be done, it fails like a task that had run."""
     try:
         as_signature(sig, app).apply_async((value,), chain=later or None, **_lineage(app, request))
-    except OUTAGES:
+    except passing:
         raise
     except Exception as error:
         if request.is_eager:

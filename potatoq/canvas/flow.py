@@ -190,7 +190,16 @@ def result_of(flow: Flow, app: Any) -> Any:
         if isinstance(step, Fork):
             result = app.GroupResult(step.id, [result_of(member, app) for member in step.members])
         else:
-            result = step.AsyncResult(step["options"]["task_id"])
+            result = _task_result(step, app)
         if parent is not None:
             result.parent = parent
+    return result
+
+
+def _task_result(step: Signature, app: Any) -> Any:
+    options, task = step["options"], step.known_task
+    result = (task or app).AsyncResult(options["task_id"])
+    # Celery's `get()` would answer None for an ignored step, even where an earlier one has failed.
+    if not app.defaults.like_celery and options.get("ignore_result", task and task.ignore_result):
+        result.ignored = True
     return result

@@ -20,6 +20,7 @@ from potatoq.canvas.flow import (
     feed,
     flow_of,
     result_of,
+    store_results,
 )
 from potatoq.canvas.lazy import LazyList
 from potatoq.canvas.signatures import Options, Signature, as_signature, field, listed, signature
@@ -97,7 +98,9 @@ class Workflow(Signature):
         return tasks
 
     def frozen_result(self) -> Any:
-        return result_of(self.flow(self.app), self.app)
+        flow = self.flow(self.app)
+        store_results(flow, self.app)
+        return result_of(flow, self.app)
 
     def _stamp_tasks(self, visitor: StampingVisitor | None, append: bool, stamps: Stamps) -> None:
         self.stamp_links(visitor, append, **stamps)
@@ -423,6 +426,7 @@ class xstarmap(xmap):
     _builtin = "celery.starmap"
 
 
+@Signature.register_type()
 class chunks(Signature):
     """A group of `xstarmap` messages with `n` items each."""
 
@@ -430,8 +434,12 @@ class chunks(Signature):
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"A chunk cannot hold {n!r} items. Give a whole number of at least 1.")
         called = as_signature(task, options.get("app"))
-        options = {"app": called._app, **options, "immutable": True}
+        options = {"app": called._app, **options, "immutable": True, "subtask_type": "chunks"}
         super().__init__("celery.chunks", (), {"task": called, "it": list(it), "n": n}, **options)
+
+    @classmethod
+    def from_dict(cls, d: Options, app: Any = None) -> Signature:
+        return cls(**d["kwargs"], app=app, options=d.get("options"))
 
     @classmethod
     def apply_chunks(cls, task: Any, it: Iterable[Any], n: int, app: Any = None) -> Any:
