@@ -1,0 +1,1 @@
+"""What `celery.contrib` offers."""

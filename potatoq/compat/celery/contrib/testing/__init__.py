@@ -1,0 +1,1 @@
+"""Helpers for an app's own tests."""
