@@ -59,6 +59,16 @@ def group(contestant: Contestant, scale: Scale) -> Figures:
         return {"sent_per_second": trial.produce("group", scale.group, scale.seconds)["rate"]}
 
 
+def chords(contestant: Contestant, scale: Scale) -> Figures:
+    with open_trial(contestant, results=True) as trial:
+        trial.start_worker()
+        seconds = trial.produce("chords", scale.group, scale.seconds)
+    return {
+        "members_per_second": scale.group / seconds["large"],
+        "growth": seconds["large"] / seconds["small"],
+    }
+
+
 def round_trips(contestant: Contestant, scale: Scale) -> Figures:
     with open_trial(contestant, results=True) as trial:
         trial.start_worker()

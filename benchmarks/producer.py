@@ -34,6 +34,12 @@ def group(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
     return {"sent": count + 1, "rate": count / timed(app.send_group, count)}
 
 
+def chords(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
+    """Time a chord of `count` members, and one a tenth of that size."""
+    app.call_chord(20)  # waits for the worker to start, and warms its processes
+    return {"small": timed(app.call_chord, count // 10), "large": timed(app.call_chord, count)}
+
+
 def calls(app: ModuleType, count: int, seconds: float) -> list[float]:
     """Time `count` round trips, or as many as `seconds` allow, each to a worker that has gone idle."""
     for _ in range(5):  # waits for the worker to start, and warms its processes
@@ -49,6 +55,7 @@ def calls(app: ModuleType, count: int, seconds: float) -> list[float]:
 ACTIONS: dict[str, Callable[[ModuleType, int, float], object]] = {
     "fill": fill,
     "group": group,
+    "chords": chords,
     "calls": calls,
 }
 

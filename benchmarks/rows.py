@@ -13,7 +13,15 @@ from benchmarks.contestants import (
     TASKIQ,
     Contestant,
 )
-from benchmarks.experiments import Experiment, backlog, backlog_with_results, definition, group, round_trips
+from benchmarks.experiments import (
+    Experiment,
+    backlog,
+    backlog_with_results,
+    chords,
+    definition,
+    group,
+    round_trips,
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,17 @@ ROWS = {
     ),
     "group": Row(
         "Sending a group", "tasks/s", group, "sent_per_second", (POTATOQ, CELERY, DRAMATIQ), of_celery(15)
+    ),
+    "chord": Row(
+        "A chord, from sending to its value",
+        "members/s",
+        chords,
+        "members_per_second",
+        (POTATOQ, CELERY),
+        of_celery(3),
+    ),
+    "chord-growth": Row(
+        "The time of ten times the members", "multiples", chords, "growth", (POTATOQ, CELERY)
     ),
     "latency": Row(".delay().get(), median", "ms", round_trips, "median_ms", QUEUES, of_celery(0.5)),
     "latency-p99": Row(

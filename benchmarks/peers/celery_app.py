@@ -3,7 +3,7 @@
 import json
 import os
 
-from celery import Celery, group
+from celery import Celery, chord, group
 
 from benchmarks.peers.journal import RESULTS, URL, record
 
@@ -17,6 +17,11 @@ def noop(number: int) -> int:
     return number
 
 
+@app.task
+def total(numbers: list[int]) -> int:
+    return sum(numbers)
+
+
 def send(count: int) -> None:
     for number in range(count):
         noop.delay(number)
@@ -24,6 +29,11 @@ def send(count: int) -> None:
 
 def send_group(count: int) -> None:
     group([noop.s(number) for number in range(count)]).apply_async()
+
+
+def call_chord(count: int) -> None:
+    result = chord([noop.s(number) for number in range(count)], total.s()).apply_async()
+    assert result.get(timeout=500) == sum(range(count))
 
 
 def call() -> None:
