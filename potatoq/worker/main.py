@@ -51,6 +51,7 @@ def run_worker(app: Potatoq, options: WorkerOptions) -> int:
         return worker.run()
     finally:
         shutdown.finish()
+        sys.stderr = sys.__stderr__  # a last error should not reach the log a character at a time
 
 
 def _fork_slot(worker: Supervisor, seat: Seat) -> Child:

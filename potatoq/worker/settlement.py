@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from potatoq import signals, states
-from potatoq.brokers.outbox import open_outbox
+from potatoq.brokers.outbox import Outbox, open_outbox
 from potatoq.brokers.values import DeadLetter, Delivery, Park, Settlement
 from potatoq.canvas import continuation
 from potatoq.exceptions import TaskRevokedError
@@ -41,9 +41,17 @@ def settle(attempt: Attempt, outcome: Outcome, ran: bool = False) -> Settlement:
     for write in outbox.before_finish:
         attempt.patiently("store a result", write)
     reporting.ended(attempt, outcome)
-    if outbox.after_finish:
-        attempt.slot.after_finish[attempt.delivery.token] = outbox.after_finish
+    if outbox.messages or outbox.after_finish:
+        attempt.slot.unconfirmed[attempt.delivery.token] = attempt
     return Settlement(attempt.delivery, _fate(attempt, outcome), outbox.messages, outbox.results)
+
+
+def settle_unsendable(attempt: Attempt, error: Exception, first_time: bool) -> Settlement:
+    """Fail a task whose retry or next step the broker has refused. Nothing of it has taken effect."""
+    attempt.outbox.rewind(Outbox(attempt.slot.broker).mark())
+    if not first_time:
+        attempt.request.errbacks = attempt.request.chord = None  # what these send is refused too
+    return settle(attempt, Failed(error))
 
 
 def bury_unread(slot: Slot, delivery: Delivery, reason: Reason, problem: str) -> Settlement:

@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from potatoq.exceptions import BrokerUnavailable, PublishError
 from potatoq.worker import system
 from potatoq.worker.board import (
     ACTIVE,
@@ -25,14 +26,17 @@ from potatoq.worker.board import (
 )
 from potatoq.worker.intake import handle
 from potatoq.worker.outages import OUTAGES, Backoff
+from potatoq.worker.settlement import settle_unsendable
 
 if TYPE_CHECKING:
     from potatoq.app.task import Task
     from potatoq.brokers.values import Delivery, Settlement
+    from potatoq.worker.attempt import Attempt
     from potatoq.worker.seat import Seat
     from potatoq.worker.supervisor import Supervisor
 
 logger = logging.getLogger("celery.worker")
+T = TypeVar("T")
 
 # Decoding and the hooks of a task that does not run have no limit of their own. This ends a hang.
 _INTAKE_SECONDS = 1800
@@ -52,7 +56,7 @@ class Slot:
             "loglevel": worker.options.loglevel,
             "logfile": worker.options.logfile,
         }
-        self.after_finish: dict[str, list[Callable[[], object]]] = {}  # by token
+        self.unconfirmed: dict[str, Attempt] = {}  # by token: those with more to do than an ack
         self._seat, self.rules, self._edition = seat, rules, 0
         self._prefetched: deque[Delivery] = deque()
         self._finished: list[Settlement] = []
@@ -69,7 +73,7 @@ class Slot:
                 if self.lane.queues:
                     self._turn(self.rules.prefetch, woken_by)
                 woken_by = () if prefetched else self._rest()
-            elif len(self._finished) >= self.rules.ack_batch or cells[AT_MOST_ONCE]:
+            elif len(self._finished) >= self.rules.ack_batch or self.unconfirmed:
                 self._turn(0)
             if prefetched and not cells[STOP]:
                 self._begin_next()
@@ -113,20 +117,40 @@ class Slot:
             cells[LAST] = begun + count
         try:
             held, claimed = self.lane.turn(finished, tokens, woken_by)
-        except OUTAGES as error:
-            held, claimed = _after_outage(error, lambda: self.lane.turn(finished, tokens, woken_by))
+        except (*OUTAGES, PublishError) as error:
+            held, claimed = self._insist(error, lambda: self.lane.turn(finished, tokens, woken_by))
         cells[FIRST] = begun + 1
         if count:
             cells[CLAIMED_AT] = monotonic()
             cells[LAST] = begun + len(claimed)
             self._prefetched.extend(claimed)
-        if self.after_finish or False in held:
+        if self.unconfirmed or False in held:
             self._tidy(held)
         finished.clear()
 
+    def _insist(self, error: Exception, step: Callable[[], T]) -> T:
+        """Repeat a step that has failed, until it works."""
+        backoff = Backoff("reach the broker from a slot", quiet=isinstance(error, BrokerUnavailable))
+        refusals = 0
+        while True:
+            if isinstance(error, PublishError):
+                self._fail_unsendable(error, first_time=not refusals)
+                refusals += 1
+            time.sleep(backoff.failed(error))
+            try:
+                return step()
+            except (*OUTAGES, PublishError) as again:
+                error = again
+
+    def _fail_unsendable(self, error: PublishError, first_time: bool) -> None:
+        for place, settlement in enumerate(self._finished):
+            if settlement.follow_ups:
+                attempt = self.unconfirmed[settlement.delivery.token]
+                self._finished[place] = settle_unsendable(attempt, error, first_time)
+
     def _tidy(self, held: list[bool]) -> None:
         for settlement, took_effect in zip(self._finished, held, strict=True):
-            steps = self.after_finish.pop(settlement.delivery.token, [])
+            attempt = self.unconfirmed.pop(settlement.delivery.token, None)
             if not took_effect:
                 logger.warning(
                     "A run from queue %r ended without its lease. Its outcome is discarded, unless the "
@@ -135,7 +159,7 @@ class Slot:
                 )
                 continue
             try:
-                for step in steps:
+                for step in attempt.outbox.after_finish if attempt else ():
                     step()
             except OUTAGES as error:
                 logger.warning("A workflow's counters are left to expire: %s", error)
@@ -147,7 +171,7 @@ class Slot:
             try:
                 self.lane.release(tokens)
             except OUTAGES as error:
-                _after_outage(error, lambda: self.lane.release(tokens))
+                self._insist(error, lambda: self.lane.release(tokens))
             self._prefetched.clear()
         # Their numbers are not used again, since the supervisor may be releasing them too.
         self.cells[FIRST] = self.cells[LAST] + 1
@@ -177,13 +201,3 @@ class Slot:
             return False
         logger.info("Replacing a slot's process: %s.", reason)
         return True
-
-
-def _after_outage(error: Exception, step: Callable[[], Any]) -> Any:
-    backoff = Backoff("reach the broker from a slot", quiet=True)
-    while True:
-        time.sleep(backoff.failed(error))
-        try:
-            return step()
-        except OUTAGES as again:
-            error = again

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import multiprocessing.util
 import os
 import signal
 from types import FrameType
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 def run_in_process(worker: Supervisor, seat: Seat) -> int:
     _install_handlers(seat.board)
+    # What a multiprocessing child does first. Kombu and SQLAlchemy users reset their pools there.
+    multiprocessing.util._finalizer_registry.clear()  # type: ignore[attr-defined]
+    multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
     process = multiprocessing.current_process()
     process.name = f"ForkPoolWorker-{seat.number}"  # what Celery's log formats and dashboards expect
     process.index = seat.index  # type: ignore[attr-defined]

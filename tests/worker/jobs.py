@@ -1,0 +1,192 @@
+"""The app that the worker's tests run. It imports only `celery`, and notes what happens in a journal."""
+
+import asyncio
+import ctypes
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from celery import Celery, Task, signals
+from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded, TimeLimitExceeded
+from kombu import Exchange
+
+DIRECTORY = Path(os.environ["JOBS_DIRECTORY"])
+
+
+def note(kind, key, detail=None):
+    line = json.dumps([kind, key, os.environ["JOBS_WORKER"], os.getpid(), detail]) + "\n"
+    with (DIRECTORY / "journal").open("ab", buffering=0) as journal:
+        journal.write(line.encode())
+
+
+class Hooked(Task):
+    def before_start(self, task_id, args, kwargs):
+        note("before_start", args[0])
+
+    def on_success(self, value, task_id, args, kwargs):
+        note("on_success", args[0], self.AsyncResult(task_id).state)
+
+    def on_failure(self, error, task_id, args, kwargs, einfo):
+        note("on_failure", args[0], type(error).__name__)
+
+    def on_retry(self, error, task_id, args, kwargs, einfo):
+        note("on_retry", args[0])
+
+    def after_return(self, state, value, task_id, args, kwargs, einfo):
+        note("after_return", args[0], state)
+
+
+app = Celery("jobs")
+app.conf.update(json.loads(os.environ["JOBS_SETTINGS"]))
+
+
+def note_signal(name):
+    def receiver(sender=None, args=None, request=None, **_):
+        task = request.task if name == "task_received" else sender
+        if isinstance(task, Hooked):
+            note(name, (args or (request or task.request).args)[0])
+
+    getattr(signals, name).connect(receiver, weak=False)
+
+
+for name in ("received", "prerun", "success", "failure", "retry", "revoked", "postrun"):
+    note_signal(f"task_{name}")
+for name in ("celeryd_init", "worker_init", "celeryd_after_setup", "worker_ready", "worker_process_init"):
+    getattr(signals, name).connect(lambda name=name, **_: note(name, "life"), weak=False)
+for name in ("worker_shutting_down", "worker_process_shutdown", "worker_shutdown"):
+    getattr(signals, name).connect(lambda name=name, **_: note(name, "life"), weak=False)
+
+
+def wait_for_gate(key):
+    note("start", key)
+    try:
+        while not (DIRECTORY / f"open-{key}").exists():
+            time.sleep(0.02)
+    except BaseException as error:
+        note("unwound", key, type(error).__name__)
+        raise
+    note("finish", key)
+    return os.environ["JOBS_WORKER"]
+
+
+@app.task
+def quick(key):
+    note("start", key)
+    note("finish", key)
+    return key
+
+
+@app.task(base=Hooked)
+def gated(key):
+    return wait_for_gate(key)
+
+
+@app.task(base=Hooked)
+def payment(key):
+    return wait_for_gate(key)
+
+
+@app.task(
+    base=Hooked, autoretry_for=(TimeLimitExceeded,), max_retries=1, default_retry_delay=0, time_limit=0.3
+)
+def persistent(key):
+    return wait_for_gate(key)
+
+
+@app.task
+def polite(key):
+    try:
+        wait_for_gate(key)
+    except SoftTimeLimitExceeded:
+        return "tidied up"
+
+
+@app.task
+def hog(key, seconds):
+    note("start", key)
+    ctypes.PyDLL(None).sleep(seconds)  # holds the GIL throughout
+    note("finish", key)
+
+
+@app.task(base=Hooked)
+def crash(key):
+    note("start", key)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class DiesOnFailure(Task):
+    def on_failure(self, *_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@app.task(base=DiesOnFailure)
+def doomed(key):
+    note("start", key)
+    raise ValueError(key)
+
+
+class DiesOnceOnSuccess(Task):
+    def on_success(self, value, task_id, args, kwargs):
+        if not self.request.delivery_info["redelivered"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+        note("committed", args[0])
+
+
+@app.task(base=DiesOnceOnSuccess)
+def commit_in_hook(key):
+    note("start", key)
+
+
+@app.task(base=Hooked, bind=True, max_retries=1)
+def act(self, key, how):
+    note("start", key)
+    if how == "retry" and not self.request.retries:
+        raise self.retry(countdown=0)
+    if how == "requeue" and not (DIRECTORY / key).exists():
+        (DIRECTORY / key).touch()
+        raise Reject("later", requeue=True)
+    endings = {
+        "fail": ValueError("bad", 1),
+        "ignore": Ignore(),
+        "reject": Reject("no"),
+        "cancelled": asyncio.CancelledError(),
+        "timeout": TimeoutError(),
+    }
+    if how in endings:
+        raise endings[how]
+    return object() if how == "unserializable" else how
+
+
+@app.task(keep_failed_arguments=False)
+def secretive(card):
+    raise ValueError("declined")
+
+
+@app.task
+def spawn(key):
+    note("child", key, subprocess.Popen(["sleep", "600"]).pid)
+    wait_for_gate(key)
+
+
+@app.task
+def use_a_pool():
+    with multiprocessing.Pool(2) as pool:
+        return pool.map(abs, [-1, -2])
+
+
+@app.task(bind=True)
+def introspect(self):
+    request = self.request
+    return {
+        name: getattr(request, name) for name in ("id", "hostname", "headers", "delivery_info", "retries")
+    }
+
+
+@app.task(bind=True)
+def retry_into_nowhere(self, key):
+    note("start", key)
+    raise self.retry(countdown=0, exchange=Exchange("nowhere", "topic"), routing_key="nobody.listens")
