@@ -18,23 +18,21 @@ class Failed(Exception):
     pass
 
 
-def generate(seed, may_fail=True):
+def generate(seed, splices=True):
+    """Without `splices`, no group is a direct member of a group or a header."""
     rng, names = random.Random(seed), (f"t{number}" for number in itertools.count())
-    failure_rate = 0.15 if may_fail and seed % 3 == 0 else 0
+    failure_rate = 0.15 if seed % 3 == 0 else 0
 
-    def node(depth):
-        kind = rng.choice(["task"] * (depth + 1) + ["chain", "group", "chord", "replace"] * (depth < 3))
-        if kind == "task" and depth:
+    def node(depth, is_member=False):
+        kinds = ["chain", "chord", "replace"] + ["group"] * (splices or not is_member)
+        kind = rng.choice(["task"] * (depth + 1) * bool(depth) + kinds * (depth < 3))
+        if kind == "task":
             fails = rng.random() < failure_rate
             return ["fail", next(names)] if fails else ["task", next(names), rng.random() < 0.2]
         if kind == "replace":
             return [kind, node(depth + 1)]
-        parts = [node(depth + 1) for _ in range(rng.randint(1 if kind == "chord" else 2, 3))]
-        return (
-            [kind, parts, node(depth + 1)]
-            if kind == "chord"
-            else ["chain" if kind == "task" else kind, parts]
-        )
+        parts = [node(depth + 1, kind != "chain") for _ in range(rng.randint(1 if kind == "chord" else 2, 3))]
+        return [kind, parts, node(depth + 1)] if kind == "chord" else [kind, parts]
 
     return node(0)
 
@@ -82,7 +80,7 @@ def outcome(start, timeout=60):
 class Builder:
     """Registers the three tasks on an app, and turns nodes into that library's signatures."""
 
-    def __init__(self, app, canvas, queue_of=lambda name: None):
+    def __init__(self, app, canvas, queue_of=lambda node: None):
         self.app, self.canvas, self.queue_of = app, canvas, queue_of
         options = {"shared": False, "ignore_result": False}
 
@@ -102,11 +100,11 @@ class Builder:
         """`inputs` go to the first tasks here, because Celery's `clone` loses a workflow's arguments."""
         match node:
             case ["task", name, is_immutable]:
-                return self._task("task", name, () if is_immutable else inputs, is_immutable, name=name)
+                return self._task(node, () if is_immutable else inputs, is_immutable, name=name)
             case ["fail", name]:
-                return self._task("fail", name, inputs, False, name=name)
+                return self._task(node, inputs, False, name=name)
             case ["replace", other]:
-                return self._task("replace", str(other), inputs, False, node=other)
+                return self._task(node, inputs, False, node=other)
             case ["chain", [first, *rest]]:
                 return self.canvas.chain(self.build(first, inputs), *map(self.build, rest))
             case ["group", members]:
@@ -114,6 +112,6 @@ class Builder:
             case ["chord", members, body]:
                 return self.canvas.chord([self.build(member, inputs) for member in members], self.build(body))
 
-    def _task(self, kind, label, inputs, is_immutable, /, **kwargs):
-        sig = self.app.tasks[f"random.{kind}"].signature(inputs, kwargs, immutable=is_immutable)
-        return sig.set(queue=queue) if (queue := self.queue_of(label)) else sig
+    def _task(self, node, inputs, is_immutable, /, **kwargs):
+        sig = self.app.tasks[f"random.{node[0]}"].signature(inputs, kwargs, immutable=is_immutable)
+        return sig.set(queue=queue) if (queue := self.queue_of(node)) else sig
