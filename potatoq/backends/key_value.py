@@ -34,6 +34,7 @@ class KeyValueBackend(Backend):
     """A subclass provides `mget`, `write` and `delete`."""
 
     supports_autoexpire = True
+    joins_finish = True  # where the store is also the broker's
     task_keyprefix = "celery-task-meta-"
     group_keyprefix = "celery-taskset-meta-"
 
@@ -116,7 +117,7 @@ class KeyValueBackend(Backend):
         self, outbox: Outbox, task_id: str, result: Any, state: str, traceback: str | None, request: Any
     ) -> Record:
         record, stored = self._prepare(task_id, result, state, traceback, request)
-        if self.store_id is not None and self.store_id == outbox.broker.store_id:
+        if self.joins_finish and self.store_id is not None and self.store_id == outbox.broker.store_id:
             outbox.results.append(stored)
         else:
             outbox.before_finish.append(partial(self.write, [stored], _attempt(task_id, request)))

@@ -25,8 +25,11 @@ from potatoq.brokers.redis.scripts import Script
 from potatoq.brokers.values import StoredResult
 from potatoq.exceptions import BackendError, BrokerUnavailable
 from potatoq.protocol.results import Record
+from potatoq.protocol.serialization import JSON, PICKLE
 
 _STORE_RESULT = Script(Path(__file__).with_name("lua") / "store_result.lua")
+# The formats in which the broker's finish script can tell a stored success, so as not to replace it.
+_LEGIBLE_TO_SCRIPTS = {JSON, PICKLE, "application/x-msgpack"}
 _KEYS_PER_READ = 1000
 _UNSUBSCRIBE_SECONDS = 1.0
 # Settings, and the connection option that each one gives.
@@ -57,6 +60,7 @@ class RedisBackend(KeyValueBackend):
         use_ssl = app.broker.config.use_ssl if beside_broker else setting("redis_backend_use_ssl")
         self.server = RedisServer(url, given | self.transport_options, use_ssl)
         self.store_id = self.server.store_id
+        self.joins_finish = self.content_type in _LEGIBLE_TO_SCRIPTS and not self.compression
         # Each waiter borrows a connection of its own, so no thread can read another's notice.
         self._subscribers = LinkPool(self.server.link, None)
         self.chords = RedisChordCounter(self)

@@ -1,15 +1,17 @@
 """What the key-value backends store, and when."""
 
-from contextlib import contextmanager
+import json
+from contextlib import closing, contextmanager
 from datetime import timedelta
 
 import pytest
-from kombu.exceptions import ContentDisallowed
+from kombu.exceptions import ContentDisallowed, EncodeError
 
 from potatoq import Potatoq, current
 from potatoq.app.context import Context
 from potatoq.backends.redis import RedisBackend
 from potatoq.brokers.outbox import Outbox
+from potatoq.brokers.values import Settlement
 from potatoq.exceptions import BackendError, ImproperlyConfigured, ResultsDisabled
 from potatoq.protocol.ids import new_id
 from tests.support.apps import CeleryDefaults
@@ -93,6 +95,40 @@ def test_a_hook_cannot_replace_a_staged_success_but_can_forget_it(backend, task_
     for write in request._outbox.before_finish:
         write()
     assert backend.get_state(task_id) == "PENDING"
+
+
+def test_a_result_in_the_brokers_store_joins_the_finish_step(redis_url, redis_client):
+    app = Potatoq(broker=redis_url)
+    with running(app, "id") as request, request._outbox.collecting():
+        with pytest.raises(EncodeError):
+            app.backend.store_result("id", object(), "SUCCESS", request=request)
+        app.backend.store_result("id", 3, "SUCCESS", request=request)
+    (stored,) = request._outbox.results
+    assert (stored.key, stored.state, stored.expires_in) == ("celery-task-meta-id", "SUCCESS", 86400)
+    assert json.loads(stored.payload)["result"] == 3
+    assert not request._outbox.before_finish and not redis_client.keys()
+
+
+@pytest.mark.parametrize("earlier", ["SUCCESS", "PARTIAL_SUCCESS", "SUCCESSOR", "A"])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("serializer", ["json", "pickle", "msgpack", "yaml"])
+def test_the_finish_step_replaces_all_but_a_success(redis_url, serializer, compression, earlier):
+    formats = {"result_serializer": serializer, "result_compression": compression}
+    with CeleryDefaults(
+        broker=redis_url, backend=redis_url, result_accept_content=[serializer], **formats
+    ) as app:
+        task_id = app.send_task("add").id
+        app.backend.store_result(task_id, "SUCCESS", earlier)
+        with running(app, task_id) as request, request._outbox.collecting():
+            app.backend.mark_as_failure(task_id, KeyError(), request=request)
+        for write in request._outbox.before_finish:
+            write()
+        with closing(app.broker.consumer("worker")) as consumer, closing(consumer.lane()) as lane:
+            consumer.consume([app.amqp.queues["celery"]])
+            lane.queues = ["celery"]
+            _, (delivery,) = lane.turn([], ["token"])
+            lane.turn([Settlement(delivery, results=request._outbox.results)], [])
+        assert app.backend.get_state(task_id) == ("SUCCESS" if earlier == "SUCCESS" else "FAILURE")
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ end
 
 function steps.store_result(key, milliseconds, payload)
   key = key_at(key)
-  -- The status is a record's first field in every serializer.
-  if string.find(call('GETRANGE', key, 0, 39), 'SUCCESS', 1, true) then return end
+  -- The status is a record's first field. After it comes a byte of JSON, pickle or msgpack.
+  if string.find(call('GETRANGE', key, 0, 39), 'status[^%w_]+SUCCESS["\148\166]') then return end
   if milliseconds == '0' then call('SET', key, payload) else call('SET', key, payload, 'PX', milliseconds) end
   call('PUBLISH', key, payload)
 end
