@@ -5,10 +5,12 @@ A test marked `needs(...)` is not collected for a broker that lacks one of those
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from potatoq.brokers.contract import Broker, Capability
+from potatoq.protocol.ids import new_id
 from tests.contract.harness import Harness, Worker
 from tests.support.proxy import Proxy
 
@@ -24,6 +26,9 @@ class Kind:
 
 KINDS = {
     "redis": Kind("redis_url", urgent_priority=0, patient_priority=9),
+    "memory": Kind("memory_url", over_tcp=False),
+    "sqlite": Kind("sqlite_url", over_tcp=False),
+    "postgres": Kind("postgres_url"),
 }
 
 
@@ -40,6 +45,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             if needed <= kind.capabilities and (kind.over_tcp or "proxy" not in metafunc.fixturenames)
         }
         metafunc.parametrize("kind", fitting.values(), ids=fitting)
+
+
+@pytest.fixture
+def memory_url() -> str:
+    return f"memory://{new_id()}"
+
+
+@pytest.fixture
+def sqlite_url(tmp_path: Path) -> str:
+    return f"sqlite:///{tmp_path}/broker.db"
 
 
 @pytest.fixture

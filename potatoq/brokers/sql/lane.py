@@ -25,8 +25,10 @@ def read_delivery(token: str, row: Row) -> Delivery:
 
 
 def release(database: Database, tokens: Collection[str]) -> None:
-    # A microsecond is the smallest step that a float of today's date can tell apart for certain.
-    steps = [step("release", token=token, offset=(n - len(tokens)) * 1e-6) for n, token in enumerate(tokens)]
+    # Minus the time is a place ahead of all that was published, or released earlier. A microsecond
+    # is the smallest step that a float of today's date can tell apart for certain.
+    first = -database.query("now")[0][0] - len(tokens) * 1e-6
+    steps = [step("release", token=token, place=first + n * 1e-6) for n, token in enumerate(tokens)]
     requeue(database, steps)
 
 

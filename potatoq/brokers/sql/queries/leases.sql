@@ -14,8 +14,7 @@ WHERE token = :token RETURNING 1
 UPDATE potatoq_messages SET due = :now + :lease WHERE token IN (SELECT value FROM each(:tokens)) RETURNING token
 
 -- name: release
--- A negative place is ahead of all that was published, and of all that was released earlier.
-UPDATE potatoq_messages SET state = 'ready', token = NULL, place = :offset - :now WHERE token = :token RETURNING queue
+UPDATE potatoq_messages SET state = 'ready', token = NULL, place = :place WHERE token = :token RETURNING queue
 
 -- name: interrupt
 UPDATE potatoq_messages
