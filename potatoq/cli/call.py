@@ -42,8 +42,9 @@ def result(cli: Invocation, task_id: str, task: str | None, traceback: bool, tim
     handle = _handle(cli, task_id, task)
     if not handle.backend.enabled:
         raise click.UsageError("There is no result backend. Name the app with -A, or use --result-backend.")
+    state = handle.state  # fails at once on a wrong URL, where `get` would sit out the outage
     if traceback:
-        cli.echo(handle.traceback or f"There is no traceback: the task's state is {handle.state}.")
+        cli.echo(handle.traceback or f"There is no traceback: the task's state is {state}.")
         return
     try:
         value = handle.get(timeout=timeout, propagate=False)

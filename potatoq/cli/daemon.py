@@ -9,13 +9,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import click
 
 from potatoq.cli.params import PATH_PATTERN, Parsed
 from potatoq.cli.pidfile import holding_pidfile
+from potatoq.utils.dispatch import Signal
 from potatoq.utils.nodenames import default_nodename, node_format
 
 
@@ -66,11 +67,14 @@ def daemon_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def daemonized(daemon: Daemon, hostname: str | None, load: Callable[[], object]) -> Iterator[None]:
+def daemonized(
+    daemon: Daemon, hostname: str | None, load: Callable[[], object], started: Signal | None = None
+) -> Iterator[None]:
     """Run the body as the flags say. `load` imports the app.
 
     With --detach the fork comes before `load`, since threads that an app starts would not survive
-    it, and the command returns when the body begins, so that a start-up error reaches the terminal.
+    it. The command returns only when `started` is sent, or without one when the body begins, so that
+    a start-up error reaches the terminal and the exit code.
     """
     name = default_nodename(hostname)
     ready = _fork_into_background() if daemon.detach else None
@@ -80,9 +84,13 @@ def daemonized(daemon: Daemon, hostname: str | None, load: Callable[[], object])
     _switch_user(daemon.uid, daemon.gid)
     with holding_pidfile(node_format(daemon.pidfile, name)) if daemon.pidfile else nullcontext():
         if ready is not None:
-            _leave_terminal(node_format(daemon.logfile, name) if daemon.logfile else os.devnull)
-            os.write(ready, b"1")
-            os.close(ready)
+            leave = partial(
+                _leave_terminal, _open_output(daemon.logfile and node_format(daemon.logfile, name)), ready
+            )
+            if started:
+                started.connect(leave, weak=False)
+            else:
+                leave()
         yield
 
 
@@ -100,17 +108,23 @@ def _fork_into_background() -> int:
     return ready
 
 
-def _leave_terminal(logfile: str) -> None:
-    """Send what bypasses logging, such as the banner or a crash, to the log file too."""
+def _open_output(logfile: str | None) -> int:
     try:
-        with open(os.devnull, "rb") as nothing, open(logfile, "ab") as log:
-            sys.stdout.flush()
-            os.dup2(nothing.fileno(), 0)
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
+        return os.open(logfile or os.devnull, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     except OSError as error:
         problem = f"cannot write {logfile}: {error.strerror}. Choose a directory that this user can write to."
         raise click.BadParameter(problem, param_hint="--logfile") from None
+
+
+def _leave_terminal(output: int, ready: int, **_: Any) -> None:
+    """Send what bypasses logging, such as the banner or a crash, to the log file, and free the parent."""
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.write(ready, b"1")
+    os.close(output)
+    os.close(ready)
 
 
 def _switch_user(uid: int | None, gid: int | None) -> None:

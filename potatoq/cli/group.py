@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from potatoq import __version__
 from potatoq.cli.invocation import Invocation
@@ -34,6 +35,13 @@ COMMANDS = {
     "worker": "potatoq.cli.worker:worker",
 }
 
+_VARIABLE_OF = {
+    "broker": "CELERY_BROKER_URL",
+    "result_backend": "CELERY_RESULT_BACKEND",
+    "config": "CELERY_CONFIG_MODULE",
+    "loader": "CELERY_LOADER",
+}
+
 EXIT_MISCONFIGURED = 2
 EXIT_UNAVAILABLE = 69  # EX_UNAVAILABLE, which Celery's probes exit with too
 
@@ -55,7 +63,7 @@ class _Group(click.Group):
             vars(error)["message"] = inert(mask_passwords(error.message), keep="\n\t")
             raise
         except Exception as error:
-            if (explained := _explain(error)) is None:
+            if (explained := _explain(error, ctx)) is None:
                 raise
             raise explained from error
 
@@ -66,11 +74,11 @@ class _Group(click.Group):
             raise click.UsageError(f"{flag} goes before the command: {example}", error.ctx)
 
 
-def _explain(error: Exception) -> click.ClickException | None:
+def _explain(error: Exception, ctx: click.Context) -> click.ClickException | None:
     """Return a message for an error that the user can mend, or None for one that needs its traceback."""
-    from potatoq.exceptions import BackendError, ImproperlyConfigured, OperationalError
+    from potatoq.exceptions import AlreadyRegistered, BackendError, ImproperlyConfigured, OperationalError
 
-    if isinstance(error, ImproperlyConfigured):
+    if isinstance(error, AlreadyRegistered | ImproperlyConfigured):
         advice, exit_code = "", EXIT_MISCONFIGURED
     elif isinstance(error, OperationalError):
         advice, exit_code = "\nCheck that the broker is running, and its URL (-b).", EXIT_UNAVAILABLE
@@ -81,6 +89,8 @@ def _explain(error: Exception) -> click.ClickException | None:
         )
     else:
         return None
+    if ctx.obj and not any([ctx.obj.given_app, *map(ctx.params.get, ("broker", "config"))]):
+        advice += "\nNo app was named. Add -A, or -b with the broker's URL."
     explained = click.ClickException(inert(mask_passwords(f"{error}{advice}"), keep="\n\t"))
     vars(explained)["exit_code"] = exit_code
     return explained
@@ -121,17 +131,20 @@ def potatoq(ctx: click.Context, /, app: str | None, workdir: str | None, **flags
     """Run and manage task queues. Commands and flags are those of `celery`."""
     if workdir:
         ctx.with_resource(_working_in(workdir))
-    # The app reads these as it is imported, and so does any process that it starts.
-    overrides = {
-        "CELERY_BROKER_URL": flags["broker"],
-        "CELERY_RESULT_BACKEND": flags["result_backend"],
-        "CELERY_CONFIG_MODULE": flags["config"],
-        "CELERY_LOADER": flags["loader"],
-        "CELERY_SKIP_CHECKS": "true" if flags["skip_checks"] or os.environ.get("SKIP_CHECKS") else None,
-    }
-    os.environ.update({name: value for name, value in overrides.items() if value})
+    _export(ctx, flags)
     given = ctx.obj.given_app if isinstance(ctx.obj, Invocation) else None
     no_color = flags["no_color"] or bool(os.environ.get("NO_COLOR"))
     ctx.obj = Invocation(given or app, quiet=flags["quiet"], no_color=no_color)
     if no_color:
         ctx.color = False
+
+
+def _export(ctx: click.Context, flags: dict[str, Any]) -> None:
+    """Pass flags on through the environment, where the app and its subprocesses look for them."""
+    for flag, variable in _VARIABLE_OF.items():
+        # To a web server under `potatoq run`, a BROKER_URL of its own never meant an override.
+        inherited = ctx.get_parameter_source(flag) is ParameterSource.ENVIRONMENT
+        if flags[flag] and not (inherited and ctx.invoked_subcommand == "run"):
+            os.environ[variable] = flags[flag]
+    if flags["skip_checks"] or os.environ.get("SKIP_CHECKS"):
+        os.environ["CELERY_SKIP_CHECKS"] = "true"

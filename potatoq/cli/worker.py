@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
@@ -10,8 +11,10 @@ import click
 from click.core import ParameterSource
 
 from potatoq import signals
+from potatoq.app.base import Potatoq
 from potatoq.app.settings import SETTINGS
 from potatoq.cli.daemon import Daemon, daemon_options, daemonized
+from potatoq.cli.find_app import import_failure
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.params import LOG_LEVEL, NAMES, NODE_NAME, SECONDS, Parsed, seconds, split_names
 from potatoq.exceptions import BrokerUnavailable
@@ -146,13 +149,12 @@ def worker(ctx: click.Context, /, daemon: Daemon, overrides: tuple[str, ...], **
     for name in sorted(given.intersection(_NO_EFFECT)):
         cli.echo(f"--{name.replace('_', '-')} has no effect: {_NO_EFFECT[name]}.", err=True)
     hostname = flags["hostname"] or default_nodename(None)
-    with daemonized(daemon, hostname, load=lambda: cli.app):
+    with daemonized(daemon, hostname, load=lambda: cli.app, started=signals.celeryd_after_setup):
         if "at_most_once" in given:  # the flag must not lift the protection from the app's own globs
             globs = [glob for value in flags["at_most_once"] for glob in split_names(value)]
             settings["task_at_most_once"] = [*cli.app.conf.task_at_most_once, *globs]
-        signals.worker_ready.connect(_record_deploy)
         with _beat(cli, daemon, flags):
-            exit_code = run_worker(cli.app, _options(cli, hostname, daemon, flags, settings))
+            exit_code = _run(cli.app, _options(cli, hostname, daemon, flags, settings))
     ctx.exit(exit_code)
 
 
@@ -164,6 +166,26 @@ def _beat(cli: Invocation, daemon: Daemon, flags: dict[str, Any]) -> AbstractCon
     if flags["scheduler"] or flags["schedule_filename"]:
         cli.echo("--scheduler and --schedule have no effect without -B.", err=True)
     return nullcontext()
+
+
+def _run(app: Potatoq, options: WorkerOptions) -> int:
+    tasks_are_imported = False
+
+    @signals.celeryd_init.connect
+    def note_imported(**_: Any) -> None:
+        nonlocal tasks_are_imported
+        tasks_are_imported = True
+
+    signals.worker_ready.connect(_record_deploy)
+    streams = sys.stdout, sys.stderr
+    try:
+        return run_worker(app, options)
+    except Exception as error:
+        if tasks_are_imported:
+            raise
+        raise import_failure("the app's task modules", error) from error
+    finally:
+        sys.stdout, sys.stderr = streams  # or the log level could hide the message of an error
 
 
 def _record_deploy(sender: Any, **_: Any) -> None:

@@ -36,9 +36,10 @@ def test_an_unconfigured_process_logs_to_stderr_and_names_the_task(run):
         greet.apply(task_id="t1\\nforged")
         logging.getLogger("library").info("plain")
         print("100% printed")
+        import click; click.echo("echoed")
     """)
     lines = [line for line in done.stderr.splitlines() if "succeeded" not in line]
-    assert lines == [r"greet[t1\nforged] hello", "INFO plain", "WARNING 100% printed"]
+    assert lines == [r"greet[t1\nforged] hello", "INFO plain", "WARNING 100% printed", "WARNING echoed"]
     assert done.stdout == ""
 
 

@@ -63,3 +63,9 @@ def test_a_missing_command_is_one_message(processes):
     done = run(processes, "no-such-program", check=False)
     assert done.returncode == 127
     assert done.stderr.startswith("Error: Cannot run 'no-such-program'")
+
+
+def test_only_a_typed_flag_overrides_the_commands_broker(processes):
+    show = ("sh", "-c", "echo $CELERY_BROKER_URL")
+    assert run(processes, *show, env={"BROKER_URL": "memory://"}).stdout == "\n"
+    assert processes.run("potatoq", "-b", "memory://", "run", "--", *show).stdout == "memory://\n"
