@@ -32,7 +32,8 @@ class PersistentScheduler(Scheduler):
 
     def _take_over(self, ledger: Ledger, last_runs: dict[str, tuple[datetime, int]]) -> None:
         changes = []
-        for name, (last_run_at, count) in last_runs.items():
+        for name in last_runs.keys() & self.schedule.keys():
+            last_run_at, count = last_runs[name]
             moment = in_utc(last_run_at).timestamp()
             record = _readable(ledger, name) or Record(0.0)
             if moment > record.cursor:

@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from kombu.matcher import match
-
+from potatoq.app.control import control_topic
 from potatoq.beat import logger
 from potatoq.brokers.broadcast import Topic
 from potatoq.exceptions import BrokerUnavailable
+from potatoq.protocol import control
 from potatoq.protocol.message import Message
 from potatoq.utils.nodenames import default_nodename, host_format
 
@@ -41,7 +41,7 @@ class _Node:
         self.stopping = threading.Event()
 
     def listen(self) -> None:
-        topic = Topic("control", f"{self.app.conf.control_exchange}.pidbox")
+        topic = control_topic(self.app)
         while not self.stopping.is_set():
             try:
                 with closing(
@@ -59,22 +59,14 @@ class _Node:
 
     def _answer(self, message: Message) -> None:
         codec, conf = self.app.codec, self.app.conf
-        request = codec.loads(message.body, message.content_type, message.content_encoding)
-        if request.get("method") != "ping" or not request.get("reply_to") or not self._is_for_us(request):
+        command = control.read_command(control.body_of(message, codec))
+        if command.method != "ping" or not (address := command.reply_to) or not command.addresses(self.name):
             return
         limit = conf.beat_remote_control_max_tick_age
         limit = self.leadership.stuck_after if limit is None else limit
         if limit and time.monotonic() - self.leadership.progress > limit:
             logger.warning("Not answering a ping: the scheduler has been stuck for over %g s.", limit)
             return
-        body, content_type, encoding, _ = codec.dumps({self.name: {"ok": "pong"}}, conf.task_serializer)
-        reply = Message(body, content_type, encoding, {"ticket": request.get("ticket"), "clock": 0}, {})
-        address = request["reply_to"]
+        pong, headers = {self.name: {"ok": "pong"}}, {"ticket": command.ticket, "clock": 0}
+        reply = control.transient_message(codec, conf.task_serializer, pong, headers)
         self.app.broker.broadcast.send(Topic("reply", address["exchange"]), address["routing_key"], reply)
-
-    def _is_for_us(self, request: dict[str, Any]) -> bool:
-        if request.get("destination"):
-            return self.name in request["destination"]
-        return not request.get("pattern") or bool(
-            match(self.name, request["pattern"], request.get("matcher"))
-        )

@@ -29,6 +29,8 @@ DUE_HEADER = "potatoq_due"
 BATCH = 500  # entries per tick, and so per round trip
 SHORTEST_SLEEP = 0.001  # also covers the rounding of the heap's times
 
+Visits = dict[str, tuple[float, ScheduleEntry]]  # by name: when to come back, and to which entry
+
 
 class SchedulingError(Exception):
     """A due entry could not be sent."""
@@ -75,7 +77,7 @@ class Scheduler(Timetable):
         super().__init__(app, schedule, max_interval)
         self.sync_every_tasks = app.conf.beat_sync_every if sync_every_tasks is None else sync_every_tasks
         # Entries that a subclass's own `tick` advanced but could not send, each with when to try again.
-        self._unsent: dict[str, tuple[float, ScheduleEntry]] = {}
+        self._unsent: Visits = {}
         if not lazy:
             self.setup_schedule()
 
@@ -85,32 +87,33 @@ class Scheduler(Timetable):
         ripe: list[event_t] = []
         while heap and heap[0][0] < now + SHORTEST_SLEEP / 2 and len(ripe) < BATCH:
             ripe.append(heapq.heappop(heap))
-        visits = {event[2].name: event for event in ripe}  # an exception leaves them to the next tick
+        visits: Visits = {}  # an entry that gets none, as in an outage, stays due
         try:
-            runs = [run for event in ripe if (run := self._visit(event[2], now, visits))]
+            runs = [run for _, _, entry in ripe if (run := self._visit(entry, now, visits))]
             for run in self._commit(runs):
-                visits[run.entry.name] = event_t(run.next_time, 5, self._advance(run))
+                visits[run.entry.name] = (run.next_time, self._advance(run))
             for run in runs:
                 if run.failed:
-                    visits[run.entry.name] = event_t(now + self._retry_delays[run.entry.name], 5, run.entry)
+                    visits[run.entry.name] = (now + self._retry_delays[run.entry.name], run.entry)
         finally:
-            for event in visits.values():
-                heapq.heappush(heap, event)
+            for moment, position, entry in ripe:
+                moment, entry = visits.get(entry.name, (moment, entry))
+                heapq.heappush(heap, event_t(moment, position, entry))
         if runs:
             return 0
         return min(max(heap[0][0] - now, SHORTEST_SLEEP), self.max_interval) if heap else self.max_interval
 
-    def _visit(self, entry: ScheduleEntry, now: float, visits: dict[str, event_t]) -> Run | None:
+    def _visit(self, entry: ScheduleEntry, now: float, visits: Visits) -> Run | None:
         """Build the entry's run if it is due, and otherwise note when to come back."""
         is_due, delay = self._ask(entry)
         if is_due:
             try:
-                run = self._plan(entry, self._now() + delay)
+                run = self._plan(entry, now + delay)
                 self._build(run, partial(self.apply_entry, entry, producer=self.producer))
                 return run
             except Exception:
                 delay = self._note_failure(entry)
-        visits[entry.name] = event_t(now + delay, 5, entry)
+        visits[entry.name] = (now + delay, entry)
         return None
 
     def _plan(self, entry: ScheduleEntry, next_time: float = 0.0) -> Run:

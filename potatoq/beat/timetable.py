@@ -26,7 +26,7 @@ Entries = dict[str, ScheduleEntry]
 
 class event_t(NamedTuple):
     time: float
-    priority: int
+    priority: int  # settles ties, which would otherwise compare whole entries
     entry: ScheduleEntry
 
 
@@ -115,9 +115,9 @@ class Timetable:
 
     def populate_heap(self) -> None:
         now, events = self._now(), []
-        for entry in list(self.schedule.values()):
+        for position, entry in enumerate(list(self.schedule.values())):
             is_due, delay = self._ask(entry)
-            events.append(event_t(now if is_due else now + delay, 5, entry))
+            events.append(event_t(now if is_due else now + delay, position, entry))
         heapq.heapify(events)
         self._heap = events
 

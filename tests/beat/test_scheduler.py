@@ -1,7 +1,9 @@
 """The scheduler on a real Redis, under a clock that the tests move."""
 
+import json
 import random
 import re
+import time
 from datetime import UTC, datetime, timedelta
 from itertools import count, takewhile
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 from potatoq import Potatoq, Task
 from potatoq.admin import schedules
 from potatoq.beat.entry import BeatLazyFunc, report_broken
+from potatoq.beat.leadership import Leadership
 from potatoq.beat.ledger import Ledger, space
 from potatoq.beat.missed import latest_due_times
 from potatoq.beat.persistent import PersistentScheduler
@@ -18,6 +21,8 @@ from potatoq.beat.scheduler import Scheduler
 from potatoq.exceptions import BrokerUnavailable
 from potatoq.schedules import BaseSchedule, crontab, schedule
 from tests.beat.sent import Sent
+from tests.support.commands import invoke
+from tests.support.wait import until
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
 
@@ -270,6 +275,52 @@ def test_a_disabled_entry_stops_at_once_and_has_nothing_to_make_up(make_app, tic
     schedules.set_enabled(app, "a", True)
     tick_at(40, beat)
     assert offsets(sent) == [10, 40]
+
+
+def test_the_schedule_command_lists_disables_enables_and_runs(make_app, tick_at, sent):
+    app = make_app({"tick": every(10, "secret"), "odd": every("10")})
+    beat = PersistentScheduler(app)
+    tick_at(0, beat)
+    tick_at(10, beat)
+    table = invoke(app, "schedule", "list").output
+    assert re.search(r"tick +proj.work .*00:00:10\+00:00 .*00:00:20\+00:00 +1 +enabled", table)
+    assert "broken: '10' is not a schedule" in table
+    assert "secret" not in table
+
+    def enabled():
+        return json.loads(invoke(app, "schedule", "list", "--json").output)["entries"][1]["enabled"]
+
+    invoke(app, "schedule", "disable", "tick")
+    assert not enabled()
+    assert invoke(app, "schedule", "run", "tick").output.strip() == sent.messages()[1]["id"]
+    invoke(app, "schedule", "enable", "tick")
+    assert enabled()
+    assert "Did you mean 'tick'?" in invoke(app, "schedule", "disable", "tik", exit_code=2).output
+
+
+def test_a_beat_does_upkeep_but_recovers_nothing_in_its_first_lease(make_app, monkeypatch):
+    app, rounds = make_app({}, task_lease_seconds=1), []
+    upkeep = app.broker.upkeep
+
+    def watched(queues, recover):
+        rounds.append((time.monotonic(), queues, recover))
+        return upkeep(queues, recover)
+
+    monkeypatch.setattr(app.broker, "upkeep", watched)
+    started = time.monotonic()
+    with Leadership(app):
+        first_recovery = until(lambda: next((each for each in rounds if each[2]), None))
+    assert rounds[0][1:] == (["celery"], False)
+    assert first_recovery[0] - started >= 1
+
+
+def test_a_stuck_leader_gives_way(make_app):
+    with Leadership(make_app({}, task_lease_seconds=1)) as stuck:
+        until(lambda: stuck.term)
+        stuck.progress -= stuck.stuck_after
+        with Leadership(make_app({}, task_lease_seconds=1)) as successor:
+            until(lambda: successor.term)
+            assert stuck.term is None
 
 
 class OwnTick:
