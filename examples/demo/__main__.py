@@ -64,7 +64,9 @@ def run(processes: Processes, program: str, timeout: float) -> int:
 
     print(f"3. Starting two workers: {program} -A examples.demo.shop worker -c {SLOTS}")
     _, victim = (start_worker(processes, program, name) for name in ("survivor", "victim"))
-    until(lambda: orders.finished() >= ORDERS // 5, 60, "the workers to ship the first orders")
+    until(lambda: orders.finished() >= ORDERS // 5 or not victim.alive(), 60, "the first orders to ship")
+    if not victim.alive():
+        sys.exit(f"{victim.log}\nThe worker exited by itself.")
 
     interrupted = until(lambda: kill_if_busy(victim, orders), 60, "the victim to take an order")
     print(f"4. Killed one with SIGKILL after {orders.finished()} orders, in the middle of {interrupted}.")
