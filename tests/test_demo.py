@@ -1,0 +1,35 @@
+"""The demo's verdict follows the results."""
+
+import re
+
+
+def demo(processes, *arguments):
+    return processes.run("python", "-m", "examples.demo", *arguments, check=False, timeout=170)
+
+
+def test_no_order_is_lost_when_a_potatoq_worker_is_killed(processes):
+    done = demo(processes, "--timeout", "100")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"in the middle of \[\d", done.stdout)
+    assert "100 of 100 orders shipped" in done.stdout
+
+
+def test_the_demo_fails_and_names_the_orders_that_celery_loses(processes):
+    done = demo(processes, "--worker", "celery", "--timeout", "3")
+    assert done.returncode == 1
+    interrupted, missing = (set(found.split(", ")) for found in re.findall(r"\[(.+)\]", done.stdout))
+    assert interrupted <= missing
+
+
+def test_an_unknown_broker_is_refused_with_the_choices(processes):
+    done = demo(processes, "--broker", "kafka")
+    assert done.returncode == 2
+    assert "--broker takes redis" in done.stderr
+
+
+def test_a_server_that_is_down_gets_a_message_without_its_password(processes, own_redis):
+    own_redis.kill()
+    done = demo(processes, "--broker", own_redis.url().replace("//", "//:hunter2@"))
+    assert done.returncode == 1
+    assert done.stderr.startswith("Cannot use redis://:**@")
+    assert "hunter2" not in done.stdout + done.stderr
