@@ -74,3 +74,47 @@ CEILING_BATCHED = replace(
     worker=f"python -m benchmarks.peers.bare_loop {PROCESSES} 32",
     guarantee="the same loop, with one round trip per 32 tasks",
 )
+
+POTATOQ_POSTGRES = replace(POTATOQ, name="potatoq-postgres", server="postgres")
+POTATOQ_SQLITE = replace(POTATOQ, name="potatoq-sqlite", server="sqlite")
+POTATOQ_NO_FSYNC = replace(
+    POTATOQ_SQLITE,
+    name="potatoq-nosync",
+    guarantee="as potatoq, but a power cut can undo the latest commits",
+    env={"BENCH_SETTINGS": json.dumps({"broker_transport_options": {"fsync": False}})},
+)
+PROCRASTINATE = Contestant(
+    "procrastinate",
+    "benchmarks.peers.procrastinate_app",
+    f"python -m benchmarks.peers.procrastinate_app {PROCESSES}",
+    "marks a job done after the task; a dead worker's jobs wait until a task of yours retries them",
+    server="postgres",
+)
+HUEY = Contestant(
+    "huey",
+    "benchmarks.peers.huey_app",
+    f"huey_consumer benchmarks.peers.huey_app.huey --workers {PROCESSES} --worker-type process --quiet",
+    "deletes a task before it runs, so a crash loses what was running",
+    server="sqlite",
+    env={"BENCH_FSYNC": "1"},
+)
+HUEY_NO_FSYNC = replace(
+    HUEY,
+    name="huey-nosync",
+    guarantee="as huey, but a power cut can corrupt the file",
+    env={"BENCH_FSYNC": ""},
+)
+
+
+def at_depths(potatoq: Contestant) -> tuple[Contestant, ...]:
+    """Return Potatoq with a million messages waiting, with a million delayed, and with neither."""
+    depths = {"1M": (1_000_000, 0), "1M-late": (10_000, 1_000_000), "10k": (10_000, 0)}
+    return tuple(
+        replace(
+            potatoq,
+            name=f"{potatoq.server}-{label}",
+            guarantee=f"potatoq with {waiting:,} messages waiting and {delayed:,} delayed",
+            env={"BENCH_WAITING": str(waiting), "BENCH_DELAYED": str(delayed)},
+        )
+        for label, (waiting, delayed) in depths.items()
+    )

@@ -79,6 +79,17 @@ def round_trips(contestant: Contestant, scale: Scale) -> Figures:
     }
 
 
+def pickups(contestant: Contestant, scale: Scale) -> Figures:
+    with open_trial(contestant) as trial:
+        trial.start_worker()
+        return {"median_ms": statistics.median(trial.produce("pickups", scale.calls, scale.seconds)) * 1e3}
+
+
+def claims(contestant: Contestant, scale: Scale) -> Figures:
+    with open_trial(contestant) as trial:
+        return {"us": float(trial.run("python", "-m", "benchmarks.sql_claims", str(scale.seconds))) * 1e6}
+
+
 def definition(contestant: Contestant, scale: Scale) -> Figures:
     """Time a whole interpreter that imports the library and defines an app."""
     source = contestant.definition or f"import {contestant.app}"

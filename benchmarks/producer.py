@@ -5,9 +5,12 @@ Run as `python -m benchmarks.producer APP ACTION COUNT SECONDS`.
 
 import importlib
 import json
+import os
+import random
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 
 STRIDE = 100
@@ -52,11 +55,31 @@ def calls(app: ModuleType, count: int, seconds: float) -> list[float]:
     return durations
 
 
+def pickups(app: ModuleType, count: int, seconds: float) -> list[float]:
+    """Time tasks from just before they are sent until they run, each on a worker that has long been idle."""
+    journal, pauses = Path(os.environ["BENCH_JOURNAL"]), random.Random(0)
+
+    def send_and_watch() -> None:
+        before = journal.stat().st_size
+        app.send(1)
+        while journal.stat().st_size == before:
+            time.sleep(0.0002)
+
+    send_and_watch()  # waits for the worker to start
+    durations: list[float] = []
+    deadline = time.monotonic() + seconds
+    while len(durations) < count and time.monotonic() < deadline:
+        time.sleep(pauses.uniform(0.06, 0.1))  # uneven, or it could keep step with a poll
+        durations.append(timed(send_and_watch))
+    return durations
+
+
 ACTIONS: dict[str, Callable[[ModuleType, int, float], object]] = {
     "fill": fill,
     "group": group,
     "chords": chords,
     "calls": calls,
+    "pickups": pickups,
 }
 
 if __name__ == "__main__":

@@ -10,7 +10,19 @@ from benchmarks.contestants import PROCESSES, Contestant
 from benchmarks.rows import Row, Target
 
 Samples = dict[Contestant, list[float]]
-LIBRARIES = ("potatoq", "celery", "kombu", "dramatiq", "taskiq", "taskiq-redis", "redis", "hiredis")
+LIBRARIES = (
+    "potatoq",
+    "celery",
+    "kombu",
+    "dramatiq",
+    "taskiq",
+    "taskiq-redis",
+    "redis",
+    "hiredis",
+    "procrastinate",
+    "psycopg",
+    "huey",
+)
 
 
 def describe_machine() -> str:
@@ -28,7 +40,7 @@ def describe_row(row: Row, samples: Samples) -> Iterator[str]:
     yield f"{row.title}, in {row.unit}"
     for contestant, values in samples.items():
         spread = f"  ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
-        yield f"  {contestant.name:<16}{_number(median(values)):>8}{spread}"
+        yield f"  {contestant.name:<18}{_number(median(values)):>8}{spread}"
     for target in row.targets:
         if samples.keys() >= {row.contestants[0], *target.rivals}:
             yield f"  {_verdict(row, target, samples)}"

@@ -22,6 +22,7 @@ from benchmarks.experiments import (
     group,
     round_trips,
 )
+from benchmarks.experiments import claims, pickups
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,25 @@ class Row:
 
 def of_celery(ratio: float) -> tuple[Target, ...]:
     return (Target(ratio, (CELERY,)),)
+
+
+def race(where: str, potatoq: Contestant, rival: Contestant, ratio: float) -> Row:
+    title = f"Draining a backlog on {where}"
+    return Row(title, "tasks/s", backlog, "drained_per_second", (potatoq, rival), (Target(ratio, (rival,)),))
+
+
+def depth_rows(where: str, potatoq: Contestant) -> dict[str, Row]:
+    deep, beside_delayed, shallow = at_depths(potatoq)
+    cases = {"deep": ("from a million", deep), "delayed": ("beside a million delayed", beside_delayed)}
+    targets = (Target(1.5, (shallow,)),)
+    return {
+        f"{potatoq.server}-{name}": Row(f"A claim on {where}, {how}", "µs", claims, "us", (each, shallow), targets)
+        for name, (how, each) in cases.items()
+    }
+
+
+def pickup(where: str, potatoq: Contestant, aim: int) -> Row:
+    return Row(f"An idle worker's pickup on {where}, median (aim: {aim})", "ms", pickups, "median_ms", (potatoq,))
 
 
 OTHERS = (DRAMATIQ, TASKIQ)
@@ -114,4 +134,11 @@ ROWS = {
     "import": Row("Importing and defining an app", "ms", definition, "ms", PRODUCERS, of_celery(1)),
     "start": Row("From start to the first task", "ms", backlog, "first_task_ms", QUEUES, of_celery(0.5)),
     "server-cpu": Row("The server's CPU time per task", "µs", backlog, "server_cpu_us", (*QUEUES, CEILING)),
+    "postgres": race("PostgreSQL", POTATOQ_POSTGRES, PROCRASTINATE, 5),
+    "sqlite": race("SQLite, syncing each commit", POTATOQ_SQLITE, HUEY, 1),
+    "sqlite-nosync": race("SQLite, not syncing each commit", POTATOQ_NO_FSYNC, HUEY_NO_FSYNC, 1.5),
+    **depth_rows("PostgreSQL", POTATOQ_POSTGRES),
+    **depth_rows("SQLite", POTATOQ_SQLITE),
+    "postgres-pickup": pickup("PostgreSQL", POTATOQ_POSTGRES, 20),
+    "sqlite-pickup": pickup("SQLite", POTATOQ_SQLITE, 50),
 }

@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.contestants import Contestant
 from tests.support.processes import Process, Processes
-from tests.support.servers import SERVERS
+from tests.support.servers import SERVERS, SqliteServer
 
 STALL_SECONDS = 60
 
@@ -33,7 +33,7 @@ class Trial:
     contestant: Contestant
     processes: Processes
     journal: Path
-    server: psutil.Process
+    server: psutil.Process | None
 
     def produce(self, action: str, count: int, seconds: float) -> Any:
         """Run an action of benchmarks.producer, and return its figures."""
@@ -61,7 +61,7 @@ class Trial:
         finished, now = self.finished(), time.perf_counter()
         if not worker.alive() or before == finished < count:
             raise BenchmarkError(f"{self.contestant.name} stopped at {finished} tasks:\n{worker.log}")
-        return Reading(finished, now, sum(self.server.cpu_times()[:2]))
+        return Reading(finished, now, sum(self.server.cpu_times()[:2]) if self.server else 0)
 
 
 @contextmanager
@@ -71,4 +71,5 @@ def open_trial(contestant: Contestant, results: bool = False) -> Iterator[Trial]
         journal.touch()
         env = {"BENCH_URL": server.fresh_url(), "BENCH_JOURNAL": str(journal), "BENCH_RESULTS": "1" * results}
         with Processes(journal.parent, env | contestant.env) as processes:
-            yield Trial(contestant, processes, journal, psutil.Process(server.process.pid))
+            pid = None if isinstance(server, SqliteServer) else server.process.pid
+            yield Trial(contestant, processes, journal, psutil.Process(pid) if pid else None)

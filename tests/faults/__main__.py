@@ -8,11 +8,12 @@ from pathlib import Path
 
 from tests.faults.rig import Options, SetupError, open_rig
 from tests.faults.scenarios import SCENARIOS, Outcome
-from tests.faults.settings import TUNED_FOR_BROKER
+from tests.faults.settings import SQL_BROKERS, TUNED_FOR_BROKER
 from tests.support.install import ensure_installed
 from tests.support.servers import SERVERS
 
 WORKERS = {"potatoq": ("potatoq", False), "celery": ("celery", False), "celery-tuned": ("celery", True)}
+CELERY_CONSUMES = ("revoke_restart", "mixed_chord")
 
 
 def main() -> int:
@@ -52,14 +53,19 @@ def parse_arguments() -> tuple[list[str], Options]:
     )
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help="default: all")
     parser.add_argument("--worker", choices=WORKERS, default="potatoq")
-    parser.add_argument("--broker", choices=TUNED_FOR_BROKER, default="redis")
+    parser.add_argument("--broker", choices=[*TUNED_FOR_BROKER, *SQL_BROKERS], default="redis")
     parser.add_argument("--patience", type=float, default=1, help="stretch each deadline, for a busy machine")
     parser.add_argument("--keep-logs", type=Path, metavar="DIR")
     given = parser.parse_args()
     if unknown := [name for name in given.scenarios if name not in SCENARIOS]:
         parser.error(f"no scenario {unknown[0]!r}; choose from {', '.join(SCENARIOS)}")
     options = Options(*WORKERS[given.worker], given.broker, given.patience, given.keep_logs)
-    return given.scenarios or list(SCENARIOS), options
+    possible = [name for name in SCENARIOS if given.broker not in SQL_BROKERS or name not in CELERY_CONSUMES]
+    if given.broker in SQL_BROKERS and (given.worker != "potatoq" or set(given.scenarios) - set(possible)):
+        parser.error(
+            f"Celery cannot consume from {given.broker}, as its workers and {CELERY_CONSUMES} need to"
+        )
+    return given.scenarios or possible, options
 
 
 if __name__ == "__main__":

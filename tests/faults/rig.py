@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,9 +16,10 @@ import redis
 from celery import Celery
 from kombu import pools
 
-from tests.faults.settings import TUNED_ENV, app_settings
+from tests.brokers.sql.helpers import execute
+from tests.faults.settings import SQL_BROKERS, TUNED_ENV, app_settings
 from tests.support.processes import Process, Processes
-from tests.support.servers import SERVERS, RedisServer, Server
+from tests.support.servers import SERVERS, RedisServer, Server, SqliteServer
 from tests.support.wait import happens
 
 UNTIL_GATE = None  # as a task's seconds: it runs until `Rig.open_gate`
@@ -51,9 +53,12 @@ class Rig:
         self._journal.touch()
         self.server: Server = cleanup.enter_context(SERVERS[options.broker]())
         self._url = self.server.fresh_url()
+        self._is_sql = options.broker in SQL_BROKERS
         self._settings: dict[str, Any] = {}
         self.client = Celery("client")
         self.configure(broker_url=self._url, **app_settings(options.broker, options.tuned))
+        if self._is_sql:
+            self.configure(broker_transport="potatoq.brokers.sql.kombu_transport:Transport")
         cleanup.callback(pools.reset)  # Kombu shares its pools between apps
         env = {"FAULTS_ROOT": str(root), **(TUNED_ENV if options.tuned else {})}
         self._processes = cleanup.enter_context(Processes(root, env))
@@ -125,6 +130,15 @@ class Rig:
         self.send(key, 0)
         return self.until(lambda: self.finishes(key), seconds)
 
+    def freeze(self, worker: Process) -> None:
+        worker.signal_all(signal.SIGSTOP)
+        # Stopped in the middle of a commit, a process would hold up all that use its SQLite file.
+        server = self.server
+        while isinstance(server, SqliteServer) and server.is_locked():
+            worker.signal_all(signal.SIGCONT)
+            self.until(lambda: not server.is_locked(), 5)
+            worker.signal_all(signal.SIGSTOP)
+
     def open_gate(self, worker: str) -> None:
         (self._root / f"{worker}.gate").touch()
 
@@ -159,6 +173,11 @@ class Rig:
 
     def stored(self, pattern: str) -> int | None:
         """Count the distinct matches in all that the broker holds, or return None if it cannot be read."""
+        if self._is_sql:
+            rows = execute(
+                self._url, "SELECT raw FROM potatoq_messages UNION ALL SELECT raw FROM potatoq_dead_letters"
+            )
+            return len({match for (raw,) in rows for match in re.findall(pattern.encode(), raw)})
         if (client := self.redis()) is None:
             return None
         client.config_set("rdbcompression", "no")

@@ -115,7 +115,7 @@ def frozen_worker(rig: Rig) -> Outcome:
     rig.workers(2, slots=1)
     task_id = rig.send("job", UNTIL_GATE)
     stale, frozen = rig.begin("job")
-    frozen.signal_all(signal.SIGSTOP)
+    rig.freeze(frozen)
     stopped = time.time()
     if not rig.until(lambda: rig.repeats("job"), RECOVERY):
         return False, "no takeover"

@@ -36,6 +36,8 @@ TUNED_FOR_BROKER: dict[str, dict[str, Any]] = {
         "task_default_exchange_type": "topic",
     },
 }
+# Celery can publish to these, but cannot consume them or wait for a reply.
+SQL_BROKERS = ("postgres", "sqlite")
 # Celery's soft shutdown answers SIGQUIT only.
 TUNED_ENV = {"REMAP_SIGTERM": "SIGQUIT"}
 

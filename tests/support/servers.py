@@ -13,11 +13,12 @@ import os
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import tempfile
 import time
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -269,6 +270,37 @@ class PostgresServer(Server):
         return subprocess.call([self.executable.with_name("pg_isready"), "-q", "-d", self.url()]) == 0
 
 
+class SqliteServer(Server):
+    """A file, in a server's place. The nearest that it has to an outage is a write lock that stays."""
+
+    package = "sqlite3"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.path = self.directory / "broker.db"
+        self._outage = self._resources.enter_context(ExitStack())
+
+    def start(self) -> None:
+        self._outage.close()
+
+    def kill(self) -> None:
+        self._outage.enter_context(closing(sqlite3.connect(self.path, timeout=60))).execute("BEGIN IMMEDIATE")
+
+    def is_locked(self) -> bool:
+        with suppress(sqlite3.OperationalError), closing(sqlite3.connect(self.path, timeout=0.5)) as database:
+            database.execute("BEGIN IMMEDIATE")
+            return False
+        return True
+
+    def fresh_url(self) -> str:
+        """Return the URL of the one file, which is empty only at first."""
+        return f"sqlite:///{self.path}"
+
+    @classmethod
+    def _locate(cls) -> str | None:
+        return sqlite3.__file__
+
+
 class RabbitMQServer(Server):
     """`config` holds lines of rabbitmq.conf. RABBITMQ_SERVER names another server's program."""
 
@@ -361,5 +393,6 @@ class RabbitMQServer(Server):
 SERVERS: dict[str, type[Server]] = {
     "redis": RedisServer,
     "postgres": PostgresServer,
+    "sqlite": SqliteServer,
     "rabbitmq": RabbitMQServer,
 }

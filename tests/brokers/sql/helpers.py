@@ -53,3 +53,18 @@ def execute(url: str, statement: str) -> list[Any]:
         rows = cursor.fetchall() if cursor.description else []
         connection.commit()
     return rows
+
+
+def copy_messages(url: str, count: int, state: str, gate: str = "NULL") -> None:
+    """Add copies of a message to the queue "q", far quicker than publishing would."""
+    execute(
+        url,
+        f"""
+        INSERT INTO potatoq_messages (queue, task_id, state, priority, place, due, gate, raw)
+        WITH RECURSIVE numbers (n) AS (
+            SELECT 1 WHERE {count} > 0 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count}
+        )
+        SELECT 'q', 'copy' || n, '{state}', 0, 4e9 + n, 4e9 + n, {gate}, raw
+        FROM (SELECT raw FROM potatoq_messages LIMIT 1) AS model CROSS JOIN numbers
+        """,
+    )

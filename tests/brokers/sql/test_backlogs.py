@@ -7,17 +7,11 @@ from kombu import Queue
 
 from potatoq.brokers.values import RateGate, Settlement
 from potatoq.protocol.ids import new_id
-from tests.brokers.sql.helpers import claim, execute, send
+from tests.brokers.sql.helpers import claim, copy_messages, execute, send
 from tests.support.wait import until
 
 BACKLOG = 5000
 GATE = RateGate("slow", 0.001)
-FILL = """
-    WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
-    INSERT INTO potatoq_messages (queue, task_id, state, priority, place, due, gate, raw)
-    SELECT 'q', 'filler' || n, '{state}', 0, 4e9 + n, 4e9 + n, {gate}, raw
-    FROM numbers, (SELECT raw FROM potatoq_messages LIMIT 1) AS model
-"""
 ROWS_READ = """
     SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid)
     FROM pg_stat_user_tables AS t WHERE relname = 'potatoq_messages'
@@ -68,7 +62,7 @@ def test_ready_delayed_and_throttled_backlogs_cost_a_worker_nothing(broker, url,
     a_worker_s_round(broker)
     a_worker_s_round(broker)  # the gate has a line from here on
     for state, gate in (("ready", "NULL"), ("delayed", "NULL"), ("throttled", "'rate:slow'")):
-        execute(url, FILL.format(count=BACKLOG, state=state, gate=gate))
+        copy_messages(url, BACKLOG, state, gate)
     if analyzed:
         execute(url, "ANALYZE")
 
