@@ -8,21 +8,29 @@ from benchmarks.contestants import (
     CELERY,
     CELERY_TUNED,
     DRAMATIQ,
+    HUEY,
+    HUEY_NO_FSYNC,
     POTATOQ,
     POTATOQ_BATCHED,
+    POTATOQ_NO_FSYNC,
+    POTATOQ_POSTGRES,
+    POTATOQ_SQLITE,
+    PROCRASTINATE,
     TASKIQ,
     Contestant,
+    at_depths,
 )
 from benchmarks.experiments import (
     Experiment,
     backlog,
     backlog_with_results,
     chords,
+    claims,
     definition,
     group,
+    pickups,
     round_trips,
 )
-from benchmarks.experiments import claims, pickups
 
 
 @dataclass(frozen=True)
@@ -66,13 +74,17 @@ def depth_rows(where: str, potatoq: Contestant) -> dict[str, Row]:
     cases = {"deep": ("from a million", deep), "delayed": ("beside a million delayed", beside_delayed)}
     targets = (Target(1.5, (shallow,)),)
     return {
-        f"{potatoq.server}-{name}": Row(f"A claim on {where}, {how}", "µs", claims, "us", (each, shallow), targets)
+        f"{potatoq.server}-{name}": Row(
+            f"A claim on {where}, {how}", "µs", claims, "us", (each, shallow), targets
+        )
         for name, (how, each) in cases.items()
     }
 
 
 def pickup(where: str, potatoq: Contestant, aim: int) -> Row:
-    return Row(f"An idle worker's pickup on {where}, median (aim: {aim})", "ms", pickups, "median_ms", (potatoq,))
+    return Row(
+        f"An idle worker's pickup on {where}, median (aim: {aim})", "ms", pickups, "median_ms", (potatoq,)
+    )
 
 
 OTHERS = (DRAMATIQ, TASKIQ)

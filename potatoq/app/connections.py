@@ -22,6 +22,7 @@ _URL_PARTS = {
     "port": "broker_port",
     "virtual_host": "broker_vhost",
 }
+_SQL_SCHEMES = ("postgres://", "postgresql://", "sqlite://")
 
 
 def home_of(app: Potatoq) -> Path:
@@ -73,4 +74,6 @@ def kombu_connection(app: Potatoq, url: Any, transport_options: Any = None, **gi
         "transport_options": {**conf.broker_transport_options, **(transport_options or {})},
         **{argument: value for argument, value in given.items() if value is not None},
     }
+    if str(url).startswith(_SQL_SCHEMES):
+        arguments["transport"] = "potatoq.brokers.sql.kombu_transport:Transport"
     return Connection(url, **arguments)

@@ -6,7 +6,9 @@ from potatoq.brokers.sql import schema as versions
 from potatoq.brokers.sql.database import Database
 from potatoq.cli.invocation import Invocation
 
-_results_option = click.option("--results", is_flag=True, help="The result backend's database, not the broker's.")
+_results_option = click.option(
+    "--results", is_flag=True, help="The result backend's database, not the broker's."
+)
 
 
 def _database(cli: Invocation, results: bool) -> Database:

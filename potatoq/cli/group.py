@@ -22,6 +22,7 @@ COMMANDS = {
     "call": "potatoq.cli.call:call",
     "check": "potatoq.cli.check:check",
     "control": "potatoq.cli.control:control",
+    "db": "potatoq.cli.db:db",
     "failed": "potatoq.cli.failed:failed",
     "inspect": "potatoq.cli.control:inspect",
     "purge": "potatoq.cli.queue:purge",

@@ -34,7 +34,8 @@ def claim(lane: Lane) -> Delivery:
 
 def drain(broker: Broker, queue: str = "q") -> list[str]:
     """Acknowledge every ready message, and return the task ids in the order of delivery."""
-    lane, task_ids, finished = lane_on(broker, queue), [], []
+    lane, task_ids = lane_on(broker, queue), []
+    finished: list[Settlement] = []
     while deliveries := lane.turn(finished, [new_id()])[1]:
         task_ids.append(broker.decode(deliveries[0].raw).task_id)
         finished = [Settlement(deliveries[0])]
