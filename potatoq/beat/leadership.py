@@ -57,23 +57,24 @@ class Leadership:
         while not self._stopping.wait(pause):
             pause = min(self.lease / 4, LONGEST_ROUND)
             try:
-                self._campaign()
+                standing = self._campaign()
                 if self._do_chores():
                     pause = 0.0
+                self._note(standing)
             except Exception as error:  # whatever it is, the schedule must go on once it is mended
                 self._connected_at = None
                 self._note(f"Beat cannot use the broker, and keeps trying: {error}")
 
-    def _campaign(self) -> None:
+    def _campaign(self) -> str:
+        """Take or keep the lease if we may, and say where we stand."""
         started, state = time.monotonic(), self.app.broker.state
         if started - self.progress > self.stuck_after:
-            self._note(f"The scheduler has been stuck for {self.stuck_after:g} s. Another beat may lead.")
-        elif state.lead(self.role, self.candidate, self.lease):
+            return f"The scheduler has been stuck for {self.stuck_after:g} s. Another beat may lead."
+        if state.lead(self.role, self.candidate, self.lease):
             self._held = (self.term or self._held[0] + 1, started + self.lease)
-            self._note(f"Leading {self.role!r}.")
-        else:
-            self._held = (self._held[0], 0.0)
-            self._note(f"Standing by: another beat leads {self.role!r}.")
+            return f"Leading {self.role!r}."
+        self._held = (self._held[0], 0.0)
+        return f"Standing by: another beat leads {self.role!r}."
 
     def _do_chores(self) -> bool:
         now = time.monotonic()

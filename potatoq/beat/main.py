@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from potatoq import __version__
 from potatoq.beat import ledger, logger, missed
 from potatoq.beat.persistent import PersistentScheduler
 from potatoq.beat.service import Service, find_scheduler
+from potatoq.exceptions import BrokerUnavailable
 from potatoq.utils.printable import inert, mask_passwords
 
 if TYPE_CHECKING:
@@ -51,9 +53,9 @@ def run_beat(app: Potatoq, options: BeatOptions) -> None:
         redirect_level=app.conf.worker_redirect_stdouts_level,
         colorize=False if options.no_color else None,
     )
+    _stop_on_signals(service)
     for warning in _warnings(service):
         logger.warning("%s", warning)
-    _stop_on_signals(service)
     service.start(embedded_process=options.embedded)
 
 
@@ -71,6 +73,8 @@ def _banner(service: Service) -> str:
 
 def _warnings(service: Service) -> Iterator[str]:
     app = service.app
+    with suppress(BrokerUnavailable):  # an outage is waited out, but a wrong password is not
+        yield from app.broker.check()
     django = getattr(sys.modules.get("django.conf"), "settings", None)
     if django is not None and django.configured and django.TIME_ZONE not in (None, str(app.timezone)):
         yield (
@@ -80,7 +84,8 @@ def _warnings(service: Service) -> Iterator[str]:
     scheduler = find_scheduler(service.scheduler_cls)
     if not issubclass(scheduler, PersistentScheduler):
         for name, entry in app.conf.beat_schedule.items():
-            if ignored := missed.OPTIONS.intersection(dict(entry).get("options") or ()):
+            options = entry.get("options") if isinstance(entry, Mapping) else None
+            if ignored := missed.OPTIONS.intersection(options or ()):
                 names = ", ".join(sorted(ignored))
                 yield f"In the entry {name!r}, {names} has no effect under {scheduler.__name__}."
 

@@ -23,7 +23,8 @@ def work(label):
 
 @app.on_after_configure.connect
 def add_entries(sender, **_):
-    sender.add_periodic_task(float(os.environ.get("EVERY", 0.2)), work.s("tick"), name="tick", missed="all")
+    every = float(os.environ.get("EVERY", 0.2))
+    sender.add_periodic_task(every, work.s("tick"), name="tick", missed="all", max_missed=10_000)
 
 @signals.beat_init.connect
 def announce(sender, **_):
@@ -118,6 +119,13 @@ def test_a_wrong_scheduler_is_refused_at_the_start(project):
     done = project.run("potatoq", "-A", "proj", "beat", "-S", "no.such:Class", check=False)
     assert done.returncode == 2
     assert "Cannot load the scheduler 'no.such:Class'" in done.stderr
+
+
+def test_a_wrong_password_ends_beat_and_is_not_shown(project, redis_url):
+    url = redis_url.replace("//", "//nobody:hunter2@")
+    done = project.run("potatoq", "-A", "proj", "beat", env={"BROKER": url}, check=False)
+    assert done.returncode == 2
+    assert "hunter2" not in done.stdout + done.stderr
 
 
 def test_an_embedded_beat_is_replaced_when_it_dies_and_dies_with_the_worker(project):
