@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from benchmarks.beat import beat_burst, beat_spread
 from benchmarks.contestants import (
     CEILING,
     CEILING_BATCHED,
@@ -90,6 +91,7 @@ def pickup(where: str, potatoq: Contestant, aim: int) -> Row:
 OTHERS = (DRAMATIQ, TASKIQ)
 QUEUES = (POTATOQ, CELERY, CELERY_TUNED, *OTHERS)
 PRODUCERS = (POTATOQ, CELERY, *OTHERS)
+BEATS = (POTATOQ, CELERY)
 
 ROWS = {
     "drain": Row(
@@ -153,4 +155,13 @@ ROWS = {
     **depth_rows("SQLite", POTATOQ_SQLITE),
     "postgres-pickup": pickup("PostgreSQL", POTATOQ_POSTGRES, 20),
     "sqlite-pickup": pickup("SQLite", POTATOQ_SQLITE, 50),
+    "beat": Row(
+        "Beat: the latest of 10,000 entries due over 5 s",
+        "ms",
+        beat_spread,
+        "worst_ms",
+        BEATS,
+        of_celery(0.25),
+    ),
+    "beat-burst": Row("Beat: 10,000 entries due at once", "tasks/s", beat_burst, "sent_per_second", BEATS),
 }
