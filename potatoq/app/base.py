@@ -8,7 +8,6 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime, tzinfo
 from functools import cache, cached_property, partial
 from pkgutil import resolve_name
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, Ty
 from potatoq import current
 from potatoq.app import connections, registry, shared
 from potatoq.app.conf import Settings
+from potatoq.app.connections import KombuAccess
 from potatoq.app.defaults import POTATOQ, Defaults
 from potatoq.app.registry import TaskRegistry
 from potatoq.exceptions import AlwaysEagerIgnored, ImproperlyConfigured
@@ -27,8 +27,6 @@ from potatoq.utils.imports import instantiate, symbol_by_name
 from potatoq.utils.proxy import Proxy, unwrap
 
 if TYPE_CHECKING:
-    from kombu import Connection
-
     from potatoq import result as results
     from potatoq.app import task as tasks
     from potatoq.app.loader import Loader
@@ -64,7 +62,7 @@ _QUEUE_SETTINGS = (
 )
 
 
-class Potatoq:
+class Potatoq(KombuAccess):
     defaults: Defaults = POTATOQ
 
     # A subclass or a keyword can replace each of these with a class or its dotted path.
@@ -188,7 +186,10 @@ class Potatoq:
             )
 
     def add_defaults(self, fun: Any) -> None:
-        self._once_configured(lambda: self.conf.add_defaults(fun() if callable(fun) else fun))
+        if callable(fun):
+            self._once_configured(lambda: self.conf.add_defaults(fun()))
+        else:
+            self.conf.add_defaults(fun)
 
     def _once_configured(self, action: Callable[[], object]) -> None:
         if self.configured:
@@ -419,10 +420,13 @@ class Potatoq:
             options.update(countdown=countdown, eta=eta)
         options = (router or self.amqp.router).route(options, route_name or name, args, kwargs, task_type)
         ignored = options.get("ignore_result")
-        sender = self.publisher.through(producer or publisher, connection)
-        result: results.AsyncResult[Any] = (result_cls or self.AsyncResult)(
-            sender.send(name, args, kwargs, task_id or new_id(), task_type, options)
+        call = (name, args, kwargs, task_id or new_id(), task_type, options)
+        if connection is None and (producer or publisher):
+            connection = (producer or publisher).connection
+        sent_id = (
+            self.publisher.send(*call) if connection is None else self.publisher.send_over(connection, *call)
         )
+        result: results.AsyncResult[Any] = (result_cls or self.AsyncResult)(sent_id)
         result.ignored = bool(ignored)
         if add_to_parent and (parent := self.current_worker_task):
             parent.add_trail(result)
@@ -533,38 +537,6 @@ class Potatoq:
 
     def select_queues(self, queues: Any = None) -> None:
         self.amqp.queues.select(queues)
-
-    # Kombu, for apps that talk to the broker themselves
-
-    def connection_for_write(self, url: str | None = None, **options: Any) -> Connection:
-        return connections.kombu_connection(self, url or connections.broker_url(self), **options)
-
-    def connection_for_read(self, url: str | None = None, **options: Any) -> Connection:
-        return self.connection_for_write(url or self.conf.broker_read_url, **options)
-
-    def connection(self, hostname: str | None = None, **options: Any) -> Connection:
-        return self.connection_for_write(hostname, **options)
-
-    broker_connection = connection
-
-    @property
-    def pool(self) -> Any:
-        return resolve_name("kombu.pools:connections")[self.connection_for_write()]
-
-    @property
-    def producer_pool(self) -> Any:
-        return resolve_name("kombu.pools:producers")[self.connection_for_write()]
-
-    def connection_or_acquire(self, connection: Any = None, pool: bool = True) -> AbstractContextManager[Any]:
-        if connection:
-            return nullcontext(connection)
-        return self._acquire(self.pool) if pool else self.connection_for_write()
-
-    def producer_or_acquire(self, producer: Any = None) -> AbstractContextManager[Any]:
-        return nullcontext(producer) if producer else self._acquire(self.producer_pool)
-
-    def _acquire(self, pool: Any) -> AbstractContextManager[Any]:
-        return pool.acquire(block=True, timeout=self.conf.broker_pool_acquire_timeout)  # type: ignore[no-any-return]
 
     # The process
 

@@ -62,6 +62,7 @@ class Settings(MutableMapping[str, Any]):
 
     changes: dict[str, Any]
     namespace: str | None
+    like_celery: bool
     revision: int  # grows with each write, for those who derive something from the settings
 
     def __init__(
@@ -77,6 +78,7 @@ class Settings(MutableMapping[str, Any]):
         vars(self).update(
             changes=dict(changes or {}),
             namespace=namespace,
+            like_celery=like_celery,
             revision=0,
             _defaults={name: deepcopy(row.default_for(like_celery)) for name, row in SETTINGS.items()},
             _read_source=read_source,
@@ -216,12 +218,14 @@ class Settings(MutableMapping[str, Any]):
 
     def _load(self) -> list[Mapping[str, Any]]:
         with self._lock:
-            if self._layers is None and not self._loading:
+            is_first = self._layers is None and not self._loading
+            if is_first:
                 self._load_sources()
-                self._warn_of_mistakes(self._written())
-                self._on_loaded()
-            # While the source is being imported, it may itself read what has been written so far.
-            return self._layers or [self.changes]
+        if is_first:
+            self._on_loaded()
+            self._warn_of_mistakes(self._written())
+        # While the source is being imported, it may itself read what has been written so far.
+        return self._layers or [self.changes]
 
     def _load_sources(self) -> None:
         state = vars(self)
@@ -242,7 +246,7 @@ class Settings(MutableMapping[str, Any]):
 
     def problems(self) -> list[Problem]:
         """Return what is misspelt, outdated, unknown, without effect or refused."""
-        return [*conf_problems.of_keys(self._written(), self.namespace), *conf_problems.of_values(self)]
+        return [*conf_problems.of_keys(self._written(), self), *conf_problems.of_values(self)]
 
     def refuse_unsupported(self) -> None:
         """Raise if a worker cannot do what the settings ask for."""
@@ -275,7 +279,7 @@ class Settings(MutableMapping[str, Any]):
         }
 
     def _warn_of_mistakes(self, written: Mapping[str, Any]) -> None:
-        for problem in conf_problems.of_keys(written, self.namespace):
+        for problem in conf_problems.of_keys(written, self):
             if problem.warned and problem.key not in self._warned:
                 self._warned.add(problem.key)
                 warnings.warn(problem.message, SettingWarning, stacklevel=3)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from potatoq.app.conf_names import canonical, prefix_of, spellings
 from potatoq.app.settings import INERT_TRANSPORT_OPTIONS, OLD_NAMES, SETTINGS, Fate
 from potatoq.exceptions import CeleryWarning
+from potatoq.utils.functional import maybe_list
 
 if TYPE_CHECKING:
     from potatoq.app.conf import Settings
@@ -27,6 +28,7 @@ class Trouble(StrEnum):
     OLD_NAME = "old name"
     NO_EFFECT = "no effect"
     REFUSED = "refused"
+    UNSAFE = "unsafe"
 
 
 class Problem(NamedTuple):
@@ -50,17 +52,36 @@ def is_data(value: Any) -> bool:
     return not (issubclass(type(value), ModuleType) or callable(value))
 
 
-def of_keys(written: Mapping[str, Any], namespace: str | None) -> Iterator[Problem]:
-    for key in written:
+def of_keys(written: Mapping[str, Any], conf: Settings) -> Iterator[Problem]:
+    namespace = conf.namespace
+    for key, value in written.items():
         name = canonical(key, namespace)
         if name not in SETTINGS:
             if is_addressed_to_us(key, namespace):
-                yield _unknown(key, namespace)
+                yield _unknown(key, value, conf)
         elif key not in (name, spellings(name, namespace)[0]):
             yield _old_name(key, name, namespace)
 
 
-def of_values(conf: Settings) -> Iterator[Problem]:
+def of_values(conf: Settings) -> list[Problem]:
+    return [*_of_table(conf), *_of_transport_options(conf), *_of_pickle(conf)]
+
+
+def _of_pickle(conf: Settings) -> Iterator[Problem]:
+    accepted = set(maybe_list(conf.accept_content))
+    if conf.task_signing_keys or accepted.isdisjoint({"pickle", "application/x-python-serialize"}):
+        return
+    if conf.like_celery:
+        message = (
+            "accept_content allows unsigned pickle, so whoever can write to the broker can run code here."
+        )
+        yield Problem(Trouble.UNSAFE, "accept_content", f"{message} Use JSON, or set task_signing_keys.")
+    else:
+        message = "pickle in accept_content has no effect until task_signing_keys is set."
+        yield Problem(Trouble.NO_EFFECT, "accept_content", message)
+
+
+def _of_table(conf: Settings) -> Iterator[Problem]:
     if conf.worker_prefetch_multiplier < 1:
         message = "worker_prefetch_multiplier is 0, which asks for unlimited prefetch. Set it to 1 or more."
         yield Problem(Trouble.REFUSED, "worker_prefetch_multiplier", message)
@@ -73,6 +94,9 @@ def of_values(conf: Settings) -> Iterator[Problem]:
             yield Problem(Trouble.REFUSED, name, f"{name} is not supported. {setting.doc}")
         else:
             yield Problem(Trouble.NO_EFFECT, name, f"{name} has no effect. {setting.doc}")
+
+
+def _of_transport_options(conf: Settings) -> Iterator[Problem]:
     for option in conf.broker_transport_options:
         reason = (
             "It is a setting: move it out." if option in SETTINGS else INERT_TRANSPORT_OPTIONS.get(option)
@@ -91,17 +115,21 @@ def meant_by(key: str, namespace: str | None) -> str | None:
     # A single common word, such as `url`, is more likely a helper variable than a lost section.
     distinctive = [stem for stem in stems if "_" in stem or stem == "concurrency"]
     guesses = [*stems, *(f"{section}_{stem}" for stem in distinctive for section in _SECTIONS)]
-    exact = next((guess for guess in guesses if guess in SETTINGS), None)
-    close = [exact] if exact else get_close_matches(stems[1], [*SETTINGS, *OLD_NAMES], 1, 0.88)
-    close = close or get_close_matches(key, OLD_NAMES, 1, 0.93)
-    return OLD_NAMES.get(close[0], close[0]) if close else None
+    if exact := next((guess for guess in guesses if guess in SETTINGS), None):
+        return exact
+    close = get_close_matches(stems[1], SETTINGS, 1, 0.88) or get_close_matches(key, OLD_NAMES, 1, 0.93)
+    # A setting's name and one more word, such as BROKER_URL_TEST, is the app's own constant.
+    if not close or stems[1].startswith(f"{close[0]}_") or key.startswith(f"{close[0]}_"):
+        return None
+    return OLD_NAMES.get(close[0], close[0])
 
 
-def _unknown(key: str, namespace: str | None) -> Problem:
-    meant = meant_by(key, namespace)
-    if meant is None:
+def _unknown(key: str, value: Any, conf: Settings) -> Problem:
+    meant = meant_by(key, conf.namespace)
+    # An app may keep a value under a name of its own, and pass it on to the real setting.
+    if meant is None or (conf.is_explicit(meant) and conf[meant] == value):
         return Problem(Trouble.UNKNOWN, key, f"{key} is not one of Potatoq's settings.")
-    right = meant if key.islower() else spellings(meant, namespace)[0]
+    right = meant if key.islower() else spellings(meant, conf.namespace)[0]
     return Problem(
         Trouble.MISSPELT, key, f"{key} is not a setting, and is ignored. Did you mean {right}?", True
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,10 @@ from potatoq.utils.functional import maybe_list
 if TYPE_CHECKING:
     from kombu import Connection
 
-    from potatoq.app.base import Potatoq
+    from potatoq.app.conf import Settings
+    from potatoq.app.defaults import Defaults
 
+_SQL_SCHEMES = ("sqlite://", "postgres://", "postgresql://")  # for which Kombu has no transport
 # Kombu's arguments, and the settings that supply the parts that a URL leaves out.
 _URL_PARTS = {
     "transport": "broker_transport",
@@ -25,7 +28,49 @@ _URL_PARTS = {
 _SQL_SCHEMES = ("postgres://", "postgresql://", "sqlite://")
 
 
-def home_of(app: Potatoq) -> Path:
+class KombuAccess:
+    """The part of the app that hands out plain Kombu objects. Potatoq itself uses `app.broker`."""
+
+    conf: Settings
+    defaults: Defaults
+    home: Path
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Connection:
+        return kombu_connection(self, url or broker_url(self), **options)
+
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Connection:
+        return self.connection_for_write(url or self.conf.broker_read_url, **options)
+
+    def connection(self, hostname: str | None = None, **options: Any) -> Connection:
+        return self.connection_for_write(hostname, **options)
+
+    broker_connection = connection
+
+    @property
+    def pool(self) -> Any:
+        from kombu import pools
+
+        return pools.connections[self.connection_for_write()]
+
+    @property
+    def producer_pool(self) -> Any:
+        from kombu import pools
+
+        return pools.producers[self.connection_for_write()]
+
+    def connection_or_acquire(self, connection: Any = None, pool: bool = True) -> AbstractContextManager[Any]:
+        if connection:
+            return nullcontext(connection)
+        return self._acquire(self.pool) if pool else self.connection_for_write()
+
+    def producer_or_acquire(self, producer: Any = None) -> AbstractContextManager[Any]:
+        return nullcontext(producer) if producer else self._acquire(self.producer_pool)
+
+    def _acquire(self, pool: Any) -> AbstractContextManager[Any]:
+        return pool.acquire(block=True, timeout=self.conf.broker_pool_acquire_timeout)  # type: ignore[no-any-return]
+
+
+def home_of(app: object) -> Path:
     """Return the directory of the module that is creating the app, which every process agrees on."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is app:
@@ -34,7 +79,7 @@ def home_of(app: Potatoq) -> Path:
     return Path(file).resolve().parent if file else Path.cwd()
 
 
-def broker_url(app: Potatoq) -> str:
+def broker_url(app: KombuAccess) -> str:
     conf = app.conf
     named = ";".join(map(str, maybe_list(conf.broker_write_url or conf.broker_read_url or [])))
     if any(conf[setting] for setting in _URL_PARTS.values()) or (named and named == conf.broker_host):
@@ -42,11 +87,11 @@ def broker_url(app: Potatoq) -> str:
     return named or app.defaults.broker_url or _sqlite_url(app)
 
 
-def _sqlite_url(app: Potatoq) -> str:
+def _sqlite_url(app: KombuAccess) -> str:
     return f"sqlite:///{app.home / 'potatoq.sqlite3'}"
 
 
-def broker_config(app: Potatoq) -> BrokerConfig:
+def broker_config(app: KombuAccess) -> BrokerConfig:
     conf = app.conf
     return BrokerConfig(
         url=broker_url(app),
@@ -61,7 +106,7 @@ def broker_config(app: Potatoq) -> BrokerConfig:
     )
 
 
-def kombu_connection(app: Potatoq, url: Any, transport_options: Any = None, **given: Any) -> Connection:
+def kombu_connection(app: KombuAccess, url: Any, transport_options: Any = None, **given: Any) -> Connection:
     from kombu import Connection
 
     conf = app.conf

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from potatoq.app import arguments
-from potatoq.app.setting_types import COUNT, NUMBER, RATE, SECONDS, Kind, one_of
+from potatoq.app.options import read_option, seconds
+from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate, UniqueKey
-from potatoq.exceptions import ImproperlyConfigured
 from potatoq.utils.rates import per_second
 
 if TYPE_CHECKING:
@@ -18,72 +16,6 @@ if TYPE_CHECKING:
 # Says that the producer has dealt with uniqueness, so the worker must not judge it again.
 UNIQUE_HEADER = "potatoq_unique"
 IDEMPOTENCY_SECONDS = 86400
-
-
-def _seconds(period: Any) -> float:
-    return period.total_seconds() if isinstance(period, timedelta) else float(period)
-
-
-_KEY = Kind(
-    "key",
-    "a template such as '{customer_id}', or a function of the task's arguments",
-    lambda key: isinstance(key, str) or callable(key),
-)
-_OPTIONS = {
-    "time_limit": SECONDS,
-    "soft_time_limit": SECONDS,
-    "default_retry_delay": NUMBER,
-    "retry_backoff_max": SECONDS,
-    "rate_limit": RATE,
-    "rate_limit_scope": one_of("global", "worker"),
-    "concurrency_limit": COUNT,
-    "concurrency_key": _KEY,
-    "idempotency_key": _KEY,
-    "unique_for": Kind(
-        "period", "seconds above 0 or a timedelta, such as 600", lambda v: _seconds(v) > 0, float
-    ),
-}
-
-
-def read_option(name: str, value: Any) -> Any:
-    try:
-        return _OPTIONS[name].read(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is {value!r}. {error}") from None
-
-
-def check_given(function_name: str, options: dict[str, Any]) -> None:
-    """Refuse a decorator's wrong option on its own line, although the task is created later."""
-    try:
-        for name in options.keys() & _OPTIONS.keys():
-            read_option(name, options[name])
-    except ValueError as error:
-        raise ImproperlyConfigured(f"In the task {function_name}, {error}") from None
-
-
-def check_options(task: Task[..., Any]) -> None:
-    """Refuse options that could only fail later, in a worker, and turn numbers in text into numbers."""
-    try:
-        for name in _OPTIONS:
-            given = getattr(task, name)
-            if (value := read_option(name, given)) != given:
-                setattr(type(task), name, value)
-        if task.concurrency_key and not task.concurrency_limit:
-            raise ValueError("concurrency_key needs a limit, such as concurrency_limit=1.")
-        _check_template(task, "concurrency_key")
-        _check_template(task, "idempotency_key")
-    except ValueError as error:
-        raise ImproperlyConfigured(f"In the task {task.name}, {error}") from None
-
-
-def _check_template(task: Task[..., Any], option: str) -> None:
-    template = getattr(task, option)
-    if not isinstance(template, str):
-        return
-    known, fields = arguments.names(task), re.findall(r"(?<!\{)\{(\w*)", template)
-    if not fields or not set(fields) <= set(known):
-        example = "{" + next(iter(known), "customer_id") + "}"
-        raise ValueError(f"{option} is {template!r}. It must name the task's arguments, as {example!r} does.")
 
 
 def gates(task: Task[..., Any], args: Any, kwargs: Any, rate_override: Any, worker_name: str) -> list[Gate]:
@@ -121,8 +53,8 @@ def take_unique_key(
     headers[UNIQUE_HEADER] = True
     args, kwargs, workflow = body
     # Dropping a retry would lose the task, and dropping a step would leave its workflow waiting.
-    in_workflow = headers["group"] or workflow["chain"] is not None or workflow["callbacks"]
-    if headers["retries"] or headers["replaced_task_nesting"] or in_workflow:
+    in_workflow = headers["group"] or workflow["chain"] or workflow["callbacks"]
+    if headers["retries"] or in_workflow or open_outbox.get():
         return None
     period = read_option("unique_for", period) or (task and task.unique_for)
     if key is not None:
@@ -132,7 +64,7 @@ def take_unique_key(
 
 def _unique(name: str, key: Any, period: Any) -> UniqueKey | None:
     return (
-        None if key is None else UniqueKey(f"{name}:{_digest(key)}", _seconds(period or IDEMPOTENCY_SECONDS))
+        None if key is None else UniqueKey(f"{name}:{_digest(key)}", seconds(period or IDEMPOTENCY_SECONDS))
     )
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potatoq import current, signals
 from potatoq.app import policies, timing
+from potatoq.app.options import read_option, report_no_effect
 from potatoq.app.priority import checked_rank, nearest_step
 from potatoq.brokers import open_broker
 from potatoq.brokers.outbox import open_outbox
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 _DELIVERY_MODES = {"transient": 1, "persistent": 2}
 # Options for Kombu's producer. Here every publish is mandatory, confirmed and bound by one deadline.
-_KOMBU_OPTIONS = frozenset({"mandatory", "immediate", "retry_policy", "confirm_timeout", "event_dispatcher"})
+_KOMBU_OPTIONS = frozenset({"mandatory", "immediate", "confirm_timeout", "event_dispatcher"})
 
 _Queued = dict[Any, list[Outgoing]]  # by the backend that is to say QUEUED for them
 
@@ -65,13 +66,8 @@ class Publisher:
     def broker(self) -> Broker:
         return self._other_broker or self.app.broker
 
-    def through(self, producer: Any, connection: Any) -> Publisher:
-        """Return the publisher for the broker that a caller's Kombu producer or connection leads to."""
-        if producer is None and connection is None:
-            return self
-        connection = connection or producer.connection
-        if not hasattr(connection, "as_uri"):
-            raise TypeError(f"connection must be a Kombu connection, not {type(connection).__name__}.")
+    def _through(self, connection: Any) -> Publisher:
+        """Return the publisher for the broker that a caller's Kombu connection leads to."""
         url = connection.as_uri(include_password=True)
         if url == self.app.connection_for_write().as_uri(include_password=True):
             return self
@@ -84,6 +80,19 @@ class Publisher:
             )
             self._by_url[url] = Publisher(self.app, open_broker(config))
         return self._by_url[url]
+
+    def send_over(self, connection: Any, *call: Any) -> str:
+        """As `send`, over a Kombu connection or inside the transaction of a database connection."""
+        if hasattr(connection, "as_uri"):
+            return self._through(connection).send(*call)
+        # Whatever held the message back would publish it outside the transaction.
+        gathering, outbox = _gathering.set(None), open_outbox.set(None)
+        try:
+            with self.broker.joining(connection):
+                return self.send(*call)
+        finally:
+            open_outbox.reset(outbox)
+            _gathering.reset(gathering)
 
     def send(
         self,
@@ -102,6 +111,8 @@ class Publisher:
             self._defaults = _Defaults(self.app)
         defaults, take = self._defaults, options.pop
         timeout, retry = take("timeout", defaults.timeout), take("retry", defaults.retry)
+        policy = take("retry_policy", None)
+        retry = retry and (policy is None or _allows_retries(policy))
         serializer, compression = (
             take("serializer", defaults.serializer),
             take("compression", defaults.compression),
@@ -115,7 +126,7 @@ class Publisher:
         if options:
             properties.update({key: value for key, value in options.items() if key not in _KOMBU_OPTIONS})
         if signals.before_task_publish.receivers:
-            _announce(name, body, headers, properties, route, options.get("retry_policy"))
+            _announce(name, body, headers, properties, route, policy)
         data, content_type, encoding, compressed = self.app.codec.dumps(body, serializer, compression)
         if compressed:
             headers["compression"] = compressed
@@ -217,8 +228,10 @@ class Publisher:
     def _priority(self, headers: dict[str, Any], options: dict[str, Any]) -> Any:
         """Return the `priority` property, and set the rank where there is one."""
         priority, as_received = options.pop("priority", None), options.pop("broker_priority", None)
+        if as_received is not None:
+            return as_received
         if priority is None:
-            return self._inherited_priority(headers) if as_received is None else as_received
+            return self._inherited_priority(headers)
         if not self.app.defaults.ranked_priority:
             return priority
         headers[RANK_HEADER] = checked_rank(priority)
@@ -286,6 +299,15 @@ def _mark_queued(queued: _Queued, duplicates: Container[str] = ()) -> None:
             backend.mark_as_queued([outgoing.message.task_id for outgoing in sent], delay)
 
 
+def _allows_retries(policy: Mapping[str, Any]) -> bool:
+    if policy.get("max_retries") == 0:
+        return False
+    report_no_effect(
+        "retry_policy", "Publishing is tried until task_publish_timeout, unless max_retries is 0."
+    )
+    return True
+
+
 def _body(args: Any, kwargs: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     args, kwargs, take = args or (), kwargs or {}, options.pop
     if not isinstance(args, list | tuple):
@@ -305,7 +327,7 @@ def _body(args: Any, kwargs: Any, options: dict[str, Any]) -> tuple[Any, Any, di
 
 def _limit(option: str, options: dict[str, Any]) -> float | None:
     # A worker could only dead-letter a message whose limit is not a number.
-    return policies.read_option(option, options.pop(option)) if option in options else None
+    return read_option(option, options.pop(option)) if option in options else None
 
 
 def _announce(

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from potatoq.app import policies, retries
+from potatoq.app import retries
+from potatoq.app.options import check_options, warn_of_misspelt
 from potatoq.exceptions import AlreadyRegistered, CeleryWarning, ImproperlyConfigured, NotRegistered
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def automatic_name(main: str | None, name: str, module: str | None) -> str:
 
 def from_function(app: Potatoq, function: Callable[..., Any], options: dict[str, Any]) -> Task[..., Any]:
     """Return the app's task for a decorated function, creating it the first time."""
-    options = dict(options)
+    given, options = options, dict(options)
     name = options.pop("name", None) or unnamed(app, function.__name__, function.__module__)
     if name in app._borrowed:
         app._borrowed.remove(name)
@@ -57,6 +58,7 @@ def from_function(app: Potatoq, function: Callable[..., Any], options: dict[str,
     base = options.pop("base", None) or app.Task
     task: Task[..., Any] = type(function.__name__, (base,), _attributes(app, name, function, options))()
     vars(task)["__qualname__"] = getattr(function, "__qualname__", function.__name__)
+    warn_of_misspelt(task, given)
     prepare(task, app)
     app._tasks[name] = task
     return task
@@ -89,7 +91,7 @@ def report_duplicate(app: Potatoq, name: str, consequence: str) -> None:
 
 def prepare(task: Task[..., Any], app: Potatoq) -> None:
     task.bind(app)
-    policies.check_options(task)
+    check_options(task)
     retries.add_autoretry(task)
 
 

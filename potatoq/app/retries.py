@@ -107,8 +107,8 @@ def add_autoretry(task: Task[..., Any]) -> None:
         try:
             return task._orig_run(*args, **kwargs)
         except BaseException as error:
-            if not task.autoretries(error):
+            if not is_automatic(task, error):
                 raise
-            task.retry_after(error)
+            retry_automatically(task, error)
 
     vars(task).update(_orig_run=task.run, run=run)

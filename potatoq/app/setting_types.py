@@ -33,7 +33,7 @@ class Kind(NamedTuple):
                 value = self.from_text(value.strip().lower())
             if value is None or self.accepts(value):
                 return value
-        except (KeyError, TypeError, ValueError, OSError):
+        except (KeyError, TypeError, ValueError, OverflowError, OSError):
             pass
         raise ValueError(f"It must be {self.expected}.")
 
@@ -67,6 +67,12 @@ ANY = Kind("any", "anything", lambda _: True)
 BOOL = Kind("bool", "True or False", lambda value: value in (True, False), _WORDS.__getitem__)
 INT = Kind("int", "a whole number, such as 10", lambda value: value == int(value), _number)
 COUNT = Kind("int", "a whole number from 1, such as 5", lambda value: value == int(value) >= 1, _number)
+SLOTS = Kind(
+    "int",
+    "a whole number, or 'auto'",
+    lambda v: v == int(v) >= 0,
+    lambda text: None if text == "auto" else int(text),
+)
 NUMBER = Kind("number", "a number that is not negative, such as 3", _is_amount, _number)
 SECONDS = Kind("seconds", "a number of seconds, such as 30", _is_amount, _number)
 PERIOD = Kind(

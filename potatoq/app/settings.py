@@ -21,6 +21,7 @@ from potatoq.app.setting_types import (
     PERIOD,
     RATE,
     SECONDS,
+    SLOTS,
     TEXT,
     URLS,
     ZONE,
@@ -59,17 +60,7 @@ def _old_name(name: str) -> str:
     prefix = {"task": "CELERY_", "worker": "CELERYD_", "beat": "CELERYBEAT_"}.get(section)
     if prefix:
         return prefix + rest.upper()
-    bare = section in (
-        "broker",
-        "database",
-        "cassandra",
-        "s3",
-        "azureblockblob",
-        "gcs",
-        "control",
-        "cosmosdbsql",
-    )
-    return name.upper() if bare else f"CELERY_{name.upper()}"
+    return name.upper() if section in ("broker", "database", "control") else f"CELERY_{name.upper()}"
 
 
 def _works(name: str, kind: Kind, default: Any, doc: str, old: str = "", **more: Any) -> Setting:
@@ -89,9 +80,9 @@ def _refused(name: str, default: Any, reason: str) -> Setting:
 
 
 def _of_missing_backend(backend: str, names: str) -> list[Setting]:
-    return [
-        _inert(f"{backend}_{name}", None, f"There is no {backend} result backend.") for name in names.split()
-    ]
+    # With no old names: an app's own S3_BUCKET is not meant for us.
+    reason = f"There is no {backend} result backend."
+    return [Setting(f"{backend}_{name}", ANY, None, None, reason, Fate.NO_EFFECT) for name in names.split()]
 
 
 _DAY = 86400
@@ -242,7 +233,7 @@ SECTIONS: dict[str, list[Setting]] = {
         _inert("database_short_lived_sessions", False, "No session outlives one read or write.", "CELERY_RESULT_DB_SHORT_LIVED_SESSIONS"),
     ],
     "Worker": [
-        _works("worker_concurrency", INT, None, "The number of slots. Unset, it is the CPUs that the process may use."),
+        _works("worker_concurrency", SLOTS, None, "The number of slots. Unset or 'auto', it is the CPUs that the process may use."),
         _works("worker_pool", ANY, "prefork", "How slots run."),
         _ours("worker_shutdown_timeout", SECONDS, 25.0, "How long running tasks get after SIGTERM before they are handed back. None is no limit.", nullable=True),
         _ours("worker_ack_batch", COUNT, 1, "How many finished tasks are acknowledged together. A crash runs them again."),

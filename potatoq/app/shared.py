@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol
 from weakref import WeakSet
 
 from potatoq import current
-from potatoq.app import policies
+from potatoq.app.options import check_given
 from potatoq.utils.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -70,4 +70,4 @@ def check_decorated(function: Any, options: dict[str, Any]) -> None:
         raise TypeError("This function is a task already. Remove one of its task decorators.")
     if not callable(function):
         raise TypeError(f"A task decorator takes only keywords. Write name={function!r}.")
-    policies.check_given(options.get("name") or function.__name__, options)
+    check_given(options.get("name") or function.__name__, options)

@@ -144,6 +144,11 @@ class Task(Generic[P, R]):
         return cls._app
 
     @classmethod
+    def _bind_if_unregistered(cls) -> None:
+        if "_filled" not in vars(cls):
+            cls.bind(cls._get_app())
+
+    @classmethod
     def _fill_from_settings(cls, app: Potatoq) -> None:
         conf = app.conf
         filled = {name: conf[key] for name, key in cls.from_config if cls._declared(name) in (UNSET, None)}
@@ -316,6 +321,7 @@ class Task(Generic[P, R]):
     ) -> EagerResult[R]:
         """Run the task here and now, and return its result as a worker would have stored it."""
         app = self._get_app()
+        self._bind_if_unregistered()
         if app.defaults.apply_serializes:
             args, kwargs = self._models.dump_arguments(args, kwargs) if self._models else (args, kwargs)
             args, kwargs = eager.round_trip(self, args, kwargs, options.get("serializer"))
@@ -348,6 +354,7 @@ class Task(Generic[P, R]):
 
     @cached_property
     def _exec_options(self) -> dict[str, Any]:
+        self._bind_if_unregistered()
         if self.soft_time_limit and self.time_limit and self.soft_time_limit > self.time_limit:
             raise ValueError(
                 f"The soft_time_limit of {self.name} must be less than or equal to its time_limit."
@@ -411,6 +418,11 @@ class Task(Generic[P, R]):
         request = self.request if request is None else request
         args, kwargs = request.args if args is None else args, request.kwargs if kwargs is None else kwargs
         given = {**options, "queue": queue} if queue else options
+        # The producer may have written these to hide a secret.
+        if args is request.args:
+            given.setdefault("argsrepr", request.argsrepr)
+        if kwargs is request.kwargs:
+            given.setdefault("kwargsrepr", request.kwargsrepr)
         return self.signature(args, kwargs, retries.options_to_repeat(self, request, given), type=self)
 
     subtask_from_request = signature_from_request
@@ -444,7 +456,8 @@ class Task(Generic[P, R]):
             sig.delay()
         raise Ignore("Replaced by new task")
 
-    # What a worker asks
+    # What a worker asks. It calls these as `Task.name(task)`, since an app written for Celery may have
+    # given its tasks attributes of the same names.
 
     def time_limits(self, request: Context) -> tuple[float | None, float | None]:
         """Return the hard and the soft limit of a run."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from potatoq import __version__
 from potatoq.app.conf_problems import Problem, Trouble
 from potatoq.app.context import Context
+from potatoq.app.task import Task
 from potatoq.utils.printable import inert, mask_passwords
 
 if TYPE_CHECKING:
-    from potatoq.app.task import Task
     from potatoq.worker.supervisor import Supervisor
 
 
@@ -63,7 +63,7 @@ def _changes_from_celery(worker: Supervisor, tasks: list[Task[..., Any]]) -> Ite
     if twice and not conf.is_explicit("task_acks_late"):
         yield f"{_count(len(twice), 'task')} may now run twice after a crash (see --at-most-once)"
     if not conf.is_explicit("task_time_limit"):
-        limited = [task for task in tasks if task.time_limits(Context())[0] == conf.task_time_limit]
+        limited = [task for task in tasks if Task.time_limits(task, Context())[0] == conf.task_time_limit]
         if limited:
             limit = conf.task_time_limit
             yield f"{_count(len(limited), 'task')} will now stop at {limit:g} s (see --time-limit)"

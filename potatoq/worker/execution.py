@@ -8,6 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from potatoq import signals, states
+from potatoq.app.task import Task
 from potatoq.exceptions import Ignore, Reject, Retry
 from potatoq.worker import reporting
 from potatoq.worker.board import HARD_DEADLINE, SOFT_DEADLINE, STARTED_AT
@@ -15,7 +16,6 @@ from potatoq.worker.outcomes import Cancelled, Failed, Ignored, Outcome, Reason,
 from potatoq.worker.settlement import settle
 
 if TYPE_CHECKING:
-    from potatoq.app.task import Task
     from potatoq.brokers.values import Settlement
     from potatoq.worker.attempt import Attempt
 
@@ -26,7 +26,7 @@ def execute(attempt: Attempt, task: Task[..., Any]) -> Settlement:
     reporting.started(attempt)
     if task.track_started and not attempt.ignores_result:
         _store_started(attempt)
-    hard_limit, soft_limit = task.time_limits(request)
+    hard_limit, soft_limit = Task.time_limits(task, request)
     started = slot.cells[STARTED_AT] = monotonic()
     slot.cells[HARD_DEADLINE] = started + hard_limit if hard_limit else 0
     if signals.task_prerun.receivers:

@@ -9,6 +9,7 @@ from kombu.exceptions import ContentDisallowed
 
 from potatoq import current, signals, states
 from potatoq.app.context import Context
+from potatoq.app.task import Task
 from potatoq.brokers.values import NOTHING_REVOKED, Delivery, Interruption, Park, Settlement
 from potatoq.exceptions import (
     InvalidTaskError,
@@ -29,7 +30,6 @@ from potatoq.worker.request import Request
 from potatoq.worker.settlement import bury_unread, settle
 
 if TYPE_CHECKING:
-    from potatoq.app.task import Task
     from potatoq.worker.slot import Slot
 
 
@@ -136,10 +136,10 @@ def _judge_interruption(attempt: Attempt, task: Task[..., Any]) -> Outcome | Non
 
 
 def _after_time_limit(attempt: Attempt, task: Task[..., Any]) -> Outcome:
-    error = TimeLimitExceeded(task.time_limits(attempt.request)[0])
+    error = TimeLimitExceeded(Task.time_limits(task, attempt.request)[0])
     try:
-        if task.autoretries(error):
-            task.retry_after(error)
+        if Task.autoretries(task, error):
+            Task.retry_after(task, error)
     except Retry as retry:
         return Retrying(retry)
     except Exception as last:
@@ -149,7 +149,7 @@ def _after_time_limit(attempt: Attempt, task: Task[..., Any]) -> Outcome:
 
 def _is_duplicate(attempt: Attempt, task: Task[..., Any]) -> bool:
     request, state = attempt.request, attempt.slot.broker.state
-    unique = None if request.retries else task.unique_key(request.args, request.kwargs)
+    unique = None if request.retries else Task.unique_key(task, request.args, request.kwargs)
     if unique is None:
         return False
     owner = attempt.patiently("take a unique key", lambda: state.reserve(unique, request.id))
@@ -158,7 +158,9 @@ def _is_duplicate(attempt: Attempt, task: Task[..., Any]) -> bool:
 
 def _passes_gates(attempt: Attempt, task: Task[..., Any]) -> bool:
     slot, request = attempt.slot, attempt.request
-    gates = task.gates(request.args, request.kwargs, slot.orders.rate_limits.get(task.name), slot.hostname)
+    gates = Task.gates(
+        task, request.args, request.kwargs, slot.orders.rate_limits.get(task.name), slot.hostname
+    )
     if not gates:
         return True
     return attempt.patiently(

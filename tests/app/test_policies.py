@@ -1,0 +1,138 @@
+from datetime import timedelta
+
+import pytest
+
+from potatoq.app.conf_problems import SettingWarning
+from potatoq.app.context import Context
+from potatoq.exceptions import ImproperlyConfigured
+from potatoq.worker.embedded import EmbeddedWorker
+from potatoq.worker.options import WorkerOptions
+from tests.app.messages import request_for, retried, run, sent
+
+
+def sync(customer, full=False):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "header", "of_potatoq", "of_celery"),
+    [
+        ({}, {}, None, (1800, 1770), (1800, None)),
+        ({}, {"time_limit": 60}, [None, None], (60, 54), (60, None)),
+        ({}, {"soft_time_limit": 3600}, None, (3630, 3600), (3630, 3600)),
+        ({}, {"time_limit": 60}, [20, 5], (20, 5), (20, 5)),
+        ({}, {"time_limit": "60", "soft_time_limit": None}, None, (60, None), (60, None)),
+        ({"task_time_limit": 60}, {"time_limit": None}, None, (None, None), (None, None)),
+        ({"task_time_limit": None}, {}, None, (None, None), (None, None)),
+        ({"task_time_limit": None}, {}, [10, None], (10, 9), (10, None)),
+        ({"task_soft_time_limit": 10}, {}, None, (1800, 10), (1800, 10)),
+    ],
+)
+def test_time_limits_come_from_message_task_setting_or_default(
+    app, celery, settings, options, header, of_potatoq, of_celery
+):
+    for each, expected in [(app, of_potatoq), (celery, of_celery)]:
+        each.conf.update(settings)
+        assert each.task(sync, **options).time_limits(Context(timelimit=header)) == expected
+
+
+def test_a_workers_flag_changes_the_limit_of_a_task_that_is_already_bound(celery):
+    celery.conf.task_time_limit = 60
+    task = celery.task(sync)
+    assert task.time_limits(Context()) == (60, None)
+    celery.conf.task_time_limit = None
+    assert task.time_limits(Context()) == (None, None)
+
+
+def test_the_default_limit_stays_out_of_messages(app):
+    assert sent(app.task(sync), (1,)).message.headers["timelimit"] == [None, None]
+
+
+def test_only_an_explicit_choice_makes_a_task_at_most_once(celery):
+    celery.conf.task_at_most_once = ["billing.*"]
+    assert not celery.task(sync, name="plain").at_most_once
+    assert celery.task(sync, name="billing.charge").at_most_once
+    assert celery.task(sync, name="early", acks_late=False).at_most_once
+    celery.conf.task_acks_late = False
+    assert celery.task(sync, name="by setting").at_most_once
+    assert not celery.task(sync, name="late", acks_late=True).at_most_once
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"rate_limit": "10/week"}, {"rate_limit": "-1/s"}, {"rate_limit_scope": "host"},
+     {"concurrency_limit": 0}, {"unique_for": "a while"}, {"idempotency_key": 5}],
+)  # fmt: skip
+def test_a_wrong_policy_is_refused_where_it_is_written(app, options):
+    ((name, value),) = options.items()
+    with pytest.raises(ImproperlyConfigured, match=f"sync, {name} is {value!r}. It must be"):
+        app.task(sync, **options)
+
+
+def test_a_key_must_name_an_argument_and_have_a_limit(app):
+    with pytest.raises(ImproperlyConfigured, match=r"as '\{customer\}' does"):
+        app.task(sync, concurrency_limit=1, concurrency_key="{client}", lazy=False)
+    with pytest.raises(ImproperlyConfigured, match="concurrency_limit=1"):
+        app.task(sync, concurrency_key="{customer}", lazy=False)
+
+
+def test_a_rate_is_one_gate_for_the_cluster_or_one_for_each_worker(app):
+    task = app.task(sync, rate_limit="120/m")
+    (gate,) = task.gates((1,), {}, None, "a")
+    assert task.has_policies and gate.per_second == 2 and task.gates((1,), {}, None, "b") == [gate]
+    assert task.gates((1,), {}, "5/s", "a")[0].per_second == 5 and task.gates((1,), {}, 0, "a") == []
+    app.conf.task_rate_limit_scope = "worker"
+    assert task.gates((1,), {}, None, "a") != task.gates((1,), {}, None, "b")
+    app.conf.worker_disable_rate_limits = True
+    assert task.gates((1,), {}, None, "a") == []
+    assert not app.task(sync, name="free").has_policies
+
+
+@pytest.mark.parametrize("key", ["{customer}", lambda customer, **_: customer])
+def test_a_concurrency_key_gives_each_value_its_own_gate(app, key):
+    task = app.task(sync, concurrency_limit=2, concurrency_key=key)
+    (gate,) = task.gates(("acme",), {})
+    assert gate.limit == 2 and "acme" not in gate.key
+    assert task.gates((), {"customer": "acme", "full": True}) == [gate] != task.gates(("other",), {})
+
+
+def test_a_duplicate_gets_the_first_tasks_handle_and_is_not_sent(app):
+    task = app.task(sync, unique_for=timedelta(minutes=1), ignore_result=False)
+    first = task.delay(1)
+    assert task.apply_async(kwargs={"customer": 1, "full": False}, task_id="second").id == first.id
+    assert task.delay(2).id != first.id
+    assert (app.broker.inspection.depth("celery").ready, app.AsyncResult("second").state) == (2, "UNKNOWN")
+
+
+def test_an_idempotency_key_belongs_to_the_task_or_to_the_call(app):
+    task = app.task(sync, idempotency_key="{customer}")
+    assert task.delay(1).id == task.delay(1, full=True).id
+    assert len({app.send_task("other", (n,), idempotency_key="order-7").id for n in range(2)}) == 1
+
+
+def test_producer_and_worker_agree_on_a_key_across_the_serializer(app):
+    task = app.task(sync, unique_for=60)
+    outgoing = sent(task, ({"b": (1, 2), 3: None},))
+    request = request_for(app, outgoing)
+    assert task.unique_key(request.args, request.kwargs) == outgoing.unique is not None
+
+
+def test_the_worker_leaves_alone_what_a_potatoq_producer_has_judged(app):
+    task = app.task(lambda self: self.unique_key((), {}), bind=True, unique_for=60)
+    assert run(task, request_for(app, sent(task))) is None
+
+
+def test_neither_a_retry_nor_a_step_of_a_workflow_is_a_duplicate(app):
+    task = app.task(lambda self: self.retry(), bind=True, unique_for=60)
+    assert retried(task, sent(task))[0].unique is None
+    assert sent(task, group_id="g").unique is sent(task, chain=[task.s()]).unique is None
+
+
+def test_a_worker_runs_a_task_whose_own_attributes_have_the_names_of_ours(celery):
+    celery.conf.result_backend = celery.conf.broker_url
+    with pytest.warns(SettingWarning, match="time_limits"):
+        task = celery.task(
+            abs, time_limits=60, gates="open", unique_key="mine", rate_limit="99/s", lazy=False
+        )
+    with EmbeddedWorker(celery, WorkerOptions()):
+        assert task.delay(-2).get(timeout=60) == 2
