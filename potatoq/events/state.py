@@ -97,6 +97,8 @@ class Task(_FromEvents):
             setattr(self, subject, event.get("timestamp"))
         if self._supersedes(state, event):
             self.update({name: value for name, value in event.items() if getattr(self, name, None) is None})
+            if (event.get("retries") or 0) > (self.retries or 0):  # a retry can overtake the end of its run
+                self.update({"retries": event["retries"], "eta": event.get("eta")})
         else:
             self.update({**event, "state": state})
 

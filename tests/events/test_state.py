@@ -27,6 +27,13 @@ def test_a_retry_and_a_replay_start_a_task_again():
     assert seen == ["STARTED", "RETRY", "RECEIVED", "FAILURE", "RECEIVED", "STARTED"]
 
 
+def test_a_retry_that_overtakes_its_cause_is_counted():
+    state = State()
+    for kind, fields in [("received", {"retries": 0}), ("started", {}), ("received", {"retries": 1})]:
+        feed(state, f"task-{kind}", uuid="a", **fields)
+    assert state.tasks["a"].retries == 1
+
+
 def test_a_worker_is_alive_until_it_leaves_or_misses_two_heartbeats():
     joined = []
     state = State(on_node_join=joined.append)
