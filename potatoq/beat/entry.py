@@ -89,7 +89,7 @@ class ScheduleEntry:
 
     def _next_instance(self, last_run_at: datetime | None = None) -> Self:
         """Return this entry as it is after a run."""
-        fields = dict(self, last_run_at=last_run_at or self.default_now())
+        fields: dict[str, Any] = dict(self, last_run_at=last_run_at or self.default_now())
         fields["total_run_count"] = self.total_run_count + 1
         return type(self)(**fields)
 
