@@ -80,7 +80,7 @@ def number(options: Mapping[str, Any], name: str, default: float) -> float:
 def _split(url: str) -> SplitResult:
     try:
         parts = urlsplit(url.strip())
-        readable = parts.scheme in TOPOLOGIES and parts.port != 0 and "@" not in parts.path + parts.fragment
+        readable = parts.scheme in TOPOLOGIES and parts.port != 0 and not _spilled(parts)
     except ValueError:
         readable = False
     if not readable:
@@ -90,6 +90,12 @@ def _split(url: str) -> SplitResult:
             "and percent-encode any / ? # or [ in the password."
         )
     return parts
+
+
+def _spilled(url: SplitResult) -> bool:
+    """Whether an unencoded character in a password has pushed the host into a later part."""
+    names = "".join(name for name, _ in parse_qsl(url.query, keep_blank_values=True))
+    return "@" in url.path + names + url.fragment
 
 
 def _host(url: SplitResult) -> tuple[str, int]:

@@ -127,19 +127,14 @@ class RedisConsumer(Consumer):
             plan.command(*command)
         for queue in names:
             plan.step("attend", plan.key(layout.queue(queue).workers), self._name)
-            self._empty_inboxes(plan, queue)
+            plan.empty_inboxes(queue, self._name)
         self._leave(plan, [queue for queue in self._ever if queue not in names])
         self._store.run(plan)
 
     def _leave(self, plan: Plan, queues: Collection[str]) -> None:
         for queue in queues:
             plan.command("ZREM", self._store.layout.queue(queue).workers, self._name)
-            self._empty_inboxes(plan, queue)
-
-    def _empty_inboxes(self, plan: Plan, queue: str) -> None:
-        plan.step(
-            "empty_inboxes", plan.queue(queue), plan.keys(self._store.layout.inboxes(queue, self._name))
-        )
+            plan.empty_inboxes(queue, self._name)
 
     def _interrupt_wait(self) -> None:
         self._ringer.send(b"!")

@@ -30,7 +30,7 @@ class RedisLane(Lane):
         self._publisher = publisher
         self._consumer = consumer
         self._link = store.server.link()
-        self._strategy = store.options.get("queue_order_strategy")
+        self._strategy = store.layout.queue_order
         self._rotation = Rotation([])
         self._constants = (b"%d" % len(store.layout.steps), b"%f" % store.config.lease_seconds)
         self._claim_keys = lru_cache(maxsize=256)(self._keys_to_claim_from)
@@ -119,9 +119,7 @@ class RedisLane(Lane):
         plan = self._store.plan()
         guards = [self._settle(plan, settlement) for settlement in settlements]
         for queue in set(woken_by):
-            plan.step(
-                "empty_inboxes", plan.queue(queue), plan.keys(self._layout.inboxes(queue, self._consumer))
-            )
+            plan.empty_inboxes(queue, self._consumer)
         claim = -1
         if claim_keys:
             first = plan.keys(claim_keys)

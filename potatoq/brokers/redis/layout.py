@@ -52,9 +52,11 @@ class Layout:
         self.prefix: str = options.get("global_keyprefix") or ""
         self.separator: str = options.get("sep") or KOMBU_SEPARATOR
         self.steps = _priority_steps(options)
+        self.queue_order = _queue_order(options)
         self.channels_have_keys = bool(options.get("fanout_patterns", True))
         self._channel_prefix = self.prefix + _fanout_prefix(options).replace("{db}", str(db))
         self.queue = lru_cache(maxsize=4096)(self._queue)
+        self.inboxes = lru_cache(maxsize=4096)(self._inboxes)
 
         # In the order that the scripts read.
         self.shared = self._several("held", "revoked", "sequence", "lines", "gates", "permits")
@@ -70,7 +72,7 @@ class Layout:
     def celerys(self, name: str) -> bytes:
         return (self.prefix + name).encode(errors="surrogatepass")
 
-    def inboxes(self, queue: str, consumer: str) -> tuple[bytes, ...]:
+    def _inboxes(self, queue: str, consumer: str) -> tuple[bytes, ...]:
         stem = self.ours("inbox", label(queue), label(consumer))
         return tuple(b"%b:%d" % (stem, number) for number in range(1, len(self.steps) + 1))
 
@@ -107,6 +109,15 @@ def _priority_steps(options: Mapping[str, Any]) -> list[int]:
         raise ImproperlyConfigured(
             f"The transport option priority_steps must list numbers, such as [0, 3, 6, 9], not {given!r}."
         ) from None
+
+
+def _queue_order(options: Mapping[str, Any]) -> str:
+    given: str = options.get("queue_order_strategy") or "round_robin"
+    if given not in ("round_robin", "priority", "sorted"):
+        raise ImproperlyConfigured(
+            f"queue_order_strategy must be round_robin, priority or sorted, not {given!r}."
+        )
+    return given
 
 
 def _fanout_prefix(options: Mapping[str, Any]) -> str:

@@ -39,7 +39,6 @@ class Link:
         self._reader = hiredis.Reader()
         self.patience: float = address.arguments["socket_timeout"]  # for each read or write
         self.deadline = NEVER  # by `monotonic`, for all of them
-        self._shortened = False
 
     def call(self, *command: Any) -> Any:
         return self._exchange(pack_command(command), 1)[0]
@@ -125,7 +124,6 @@ class Link:
             self._connection = self._connect(self._time_left())
             self._socket = self._connection._sock
             self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
-            self._shortened = True
         assert self._socket
         return self._socket
 
@@ -136,12 +134,10 @@ class Link:
         self._reader.feed(data)
 
     def _bound(self, sock: socket.socket) -> None:
-        # Setting a timeout is a system call, so it is left alone while the deadline is far off.
-        if self._shortened or self.deadline is not NEVER:
-            left = min(self._time_left(), self.patience)
-            if self._shortened or left < self.patience:
-                sock.settimeout(left)
-                self._shortened = left < self.patience
+        # Setting a timeout is a system call, so one that is a little too short is left alone.
+        longest = self.patience if self.deadline is NEVER else min(self._time_left(), self.patience)
+        if not 0.9 * longest <= (sock.gettimeout() or 0) <= longest:
+            sock.settimeout(0.95 * longest if longest < self.patience else longest)
 
     def _time_left(self) -> float:
         if (left := self.deadline - monotonic()) <= 0:

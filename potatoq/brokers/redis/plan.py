@@ -12,9 +12,13 @@ from potatoq.brokers.redis.link import Link
 from potatoq.brokers.redis.scripts import bundled
 
 # How many messages or ids go into one script, so that none blocks Redis for long.
-BATCH = 200
+BATCH = 100
 
-_SCRIPT = bundled("layout", "claim", "messages", "gates", "leases", "chores", "letters", "state", "run")
+_COMMON_STEPS = frozenset({"acknowledge", "claim", "command", "empty_inboxes", "holds", "store_result"})
+_COMMON = bundled("layout", "claim", "common", "run")
+_WHOLE = bundled(
+    "layout", "claim", "common", "messages", "gates", "leases", "chores", "letters", "state", "run"
+)
 
 
 class Plan:
@@ -25,6 +29,7 @@ class Plan:
         self._keys = list(layout.shared)
         self._args: list[Any] = [len(layout.steps), lease_seconds, int(even_if_full)]
         self._queues: dict[str, int] = {}
+        self._script = _COMMON
 
     def __bool__(self) -> bool:
         return len(self._args) > 3
@@ -44,11 +49,17 @@ class Plan:
 
     def step(self, name: str, *args: Any) -> int:
         """Add a step, and return the number under which its reply will be."""
+        if name not in _COMMON_STEPS:
+            self._script = _WHOLE
         self._args += (name, len(args), 0, *args)
         return len(self._args) - len(args) - 2
 
     def command(self, name: str, key: bytes | str, *args: Any) -> int:
         return self.step("command", name, self.key(key), *args)
+
+    def empty_inboxes(self, queue: str, consumer: str) -> int:
+        lists, inboxes = self._layout.queue(queue).lists, self._layout.inboxes(queue, consumer)
+        return self.step("empty_inboxes", self.keys(lists), self.keys(inboxes))
 
     @contextmanager
     def guard(self, name: str, *args: Any) -> Iterator[int]:
@@ -59,7 +70,7 @@ class Plan:
         self._args[position + 1] = len(self._args) - start
 
     def run(self, link: Link) -> dict[int, Any]:
-        flat = link.run(_SCRIPT, self._keys, self._args)
+        flat = link.run(self._script, self._keys, self._args)
         return dict(zip(flat[::2], flat[1::2], strict=True))
 
 

@@ -33,8 +33,7 @@ def recover_inboxes(store: Store, queues: Sequence[str]) -> int:
         register = layout.queue(queue).inboxes
         for consumer in overdue[position]:
             with plan.guard("still_overdue", plan.key(register), consumer):
-                inboxes = plan.keys(layout.inboxes(queue, consumer.decode()))
-                emptied.append(plan.step("empty_inboxes", plan.queue(queue), inboxes))
+                emptied.append(plan.empty_inboxes(queue, consumer.decode()))
                 plan.command("ZREM", register, consumer)
     replies = store.run(plan)
     return sum(replies.get(position, 0) for position in emptied)

@@ -84,8 +84,7 @@ class Watcher:
         for batch in batches(queues, _QUEUES_PER_SCRIPT):
             plan, positions = self._store.plan(), {}
             for queue in batch:
-                inboxes = plan.keys(self._store.layout.inboxes(queue, self._consumer))
-                plan.step("empty_inboxes", plan.queue(queue), inboxes)
+                plan.empty_inboxes(queue, self._consumer)
                 positions[queue] = plan.step("tend", plan.queue(queue), free_slots)
             replies, now = self._store.run(plan), monotonic()
             for queue, position in positions.items():

@@ -7,43 +7,45 @@ local function unrevoked_id(record)
   return id and not call('ZSCORE', REVOKED, id) and id or ''
 end
 
--- Add to `records` until it has `wanted`. Return true if no more may follow.
-local function take_ranked(key, highest_score, wanted, records)
-  local members = call('ZRANGEBYSCORE', key, '-inf', highest_score, 'LIMIT', '0', wanted - #records)
+-- Add to `values` until it has `wanted`. Return true if no more may follow.
+local function take_ranked(key, highest_score, wanted, line, values)
+  local members = call('ZRANGEBYSCORE', key, '-inf', highest_score, 'LIMIT', '0', wanted - #values)
   for _, member in ipairs(members) do
     local interrupted = not string.find(member, '^%d+ %S+ 0 ')
-    if interrupted and #records > 0 then return true end
+    if interrupted and #values > 0 then return true end
     call('ZREMRANGEBYRANK', key, '0', '0')
-    records[#records + 1] = string.sub(member, 17)
+    values[#values + 1] = line .. string.sub(member, 17)
     if interrupted then return true end
   end
-  return #records == wanted
+  return #values == wanted
 end
 
+-- Pop up to `wanted` messages, and return them as values for `held`.
 local function take_ready(at, wanted)
-  local records = {}
+  local values, line = {}, label_at(at) .. ' ' .. clock[1] .. ' ' .. clock[2] .. ' -\n'
   local has_ranked = call('EXISTS', KEYS[at + 1]) == 1
-  if has_ranked and take_ranked(KEYS[at + 1], '(0', wanted, records) then return records end
+  if has_ranked and take_ranked(KEYS[at + 1], '(0', wanted, line, values) then return values end
   for list = 1, LISTS do
-    local envelopes = call('RPOP', KEYS[at + 1 + list], wanted - #records)
+    -- Turning a number into text is slow enough here to be worth avoiding.
+    local envelopes = call('RPOP', KEYS[at + 1 + list], wanted == 1 and '1' or wanted - #values)
     if envelopes then
-      local plain = list .. ' 0 0 - 0 -\n'
-      for i = 1, #envelopes do records[#records + 1] = plain .. envelopes[i] end
-      if #records == wanted then return records end
+      local plain = list == 1 and '1 0 0 - 0 -\n' or list .. ' 0 0 - 0 -\n'
+      for i = 1, #envelopes do values[#values + 1] = line .. plain .. envelopes[i] end
+      if #values == wanted then return values end
     end
   end
-  if has_ranked then take_ranked(KEYS[at + 1], '+inf', wanted, records) end
-  return records
+  if has_ranked then take_ranked(KEYS[at + 1], '+inf', wanted, line, values) end
+  return values
 end
 
--- Return token, held value and revocation hint for each record, in one flat list.
-local function lease(at, records, tokens)
-  local line = label_at(at) .. ' ' .. clock[1] .. ' ' .. clock[2] .. ' -\n'
-  local deadline = now + LEASE
+-- Return token, held value and revocation hint for each value, in one flat list.
+local function lease(at, values, tokens)
+  local deadline = string.format('%.3f', now + LEASE)
   local nothing_revoked = call('EXISTS', REVOKED) == 0
-  local held, deadlines, reply = {}, {}, {}
-  for i = 1, #records do
-    local token, value = tokens[i], line .. records[i]
+  -- The first items are there only to give the tables their usual size at once.
+  local held, deadlines, reply = {0, 0}, {0, 0}, {0, 0, 0}
+  for i = 1, #values do
+    local token, value = tokens[i], values[i]
     held[2 * i - 1], held[2 * i] = token, value
     deadlines[2 * i - 1], deadlines[2 * i] = deadline, token
     reply[3 * i - 2], reply[3 * i - 1] = token, value
@@ -64,8 +66,8 @@ local function claim(first, last, tokens)
   if #reply > 0 then return reply end
   for at = first, last, LISTS + 2 do
     if last - first < LISTS + 2 or call('EXISTS', unpack(KEYS, at + 1, at + 1 + LISTS)) > 0 then
-      local records = take_ready(at, #tokens)
-      if #records > 0 then return lease(at, records, tokens) end
+      local values = take_ready(at, #tokens)
+      if #values > 0 then return lease(at, values, tokens) end
     end
   end
   return reply

@@ -11,9 +11,6 @@ local SLACK = 0.05
 -- An offer keeps a permit free for this long. It must lapse, since its task may have been revoked.
 local OFFER_SECONDS = 1
 
--- Lines in other queues that a freed permit concerns. Their keys are not declared, so the caller opens them.
-local contested = {}
-
 local function is_rate(gate)
   return string.byte(gate) == string.byte('r')
 end
@@ -130,8 +127,15 @@ local function free_permits(queue, token, gates)
   end
 end
 
-local function has_room(queue, gate, waited)
-  if not waited and call('ZLEXCOUNT', queue.throttled, within(gate.name)) > 0 then return false end
+-- How a message's entry in a line starts, which decides its order. One with no place yet is last of its rank.
+local function line_order(gate, m)
+  return gate.name .. ' ' .. string.format('%04d', math.ceil(score_of(m)) - FIRST) .. (m.place or '~')
+end
+
+local function has_room(queue, gate, m, waited)
+  -- Only those ahead of it count, or the heads of two gates' lines could turn each other away for ever.
+  local ahead = call('ZLEXCOUNT', queue.throttled, '[' .. gate.name .. ' ', '(' .. line_order(gate, m))
+  if ahead > 0 then return false end
   if is_rate(gate.name) then return gate.next_start <= now and (waited or gate.cursor <= now) end
   local running, offered = count_permits(gate.name)
   return running + (waited and 0 or offered) < gate.size
@@ -166,8 +170,7 @@ local function join_line(queue, gate, m)
   -- The turn of an offer that came back is not lost.
   if m.place then gate.cursor = gate.next_start end
   m.place = m.place or stamp()
-  local order = string.format('%04d', math.ceil(score_of(m)) - FIRST)
-  call('ZADD', queue.throttled, 0, gate.name .. ' ' .. order .. m.place .. record_of(m))
+  call('ZADD', queue.throttled, 0, line_order(gate, m) .. record_of(m))
   call('ZADD', LINES, 0, gate.name .. ' ' .. label_at(queue.at))
   call('ZADD', queue.looks, 'NX', '+inf', gate.name)
 end

@@ -39,21 +39,6 @@ local function expired_leases(queue, limit)
   return call('ZRANGEBYSCORE', queue.leases, '-inf', now, 'LIMIT', 0, limit)
 end
 
-function steps.claim(first, last, ...)
-  return claim(tonumber(first), tonumber(last), {...})
-end
-
--- A guard: the token still holds a message of this queue.
-function steps.holds(leases, token)
-  return call('ZSCORE', key_at(leases), token) and 1 or false
-end
-
--- Only for a lease that has passed no gate.
-function steps.acknowledge(leases, token)
-  call('ZREM', key_at(leases), token)
-  call('HDEL', HELD, token)
-end
-
 function steps.end_lease(at, token)
   end_lease(queue_at(at), token)
 end
@@ -101,14 +86,14 @@ function steps.admit(at, token, rank, ...)
   local m, line, passed = read_held(token)
   if not m then return 0 end
   local gates, closed = gates_ahead(passed, {...}), nil
+  m.rank = tonumber(rank)
   local waited = m.place or m.runs > 0
   for _, gate in ipairs(gates) do
     if m.place then use_up_offer(gate.name) end
-    if not closed and not has_room(queue, gate, waited) then closed = gate end
+    if not closed and not has_room(queue, gate, m, waited) then closed = gate end
   end
   if closed then
     end_lease(queue, token)
-    m.rank = tonumber(rank)
     join_line(queue, closed, m)
   else
     for _, gate in ipairs(gates) do

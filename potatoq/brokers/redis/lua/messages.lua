@@ -3,11 +3,8 @@
 local SEQUENCE = KEYS[3]
 local FIRST = -1000 -- the score of interrupted and expedited messages
 
--- The steps of a plan, by name. `run.lua` says how they are called.
-local steps = {}
-
 -- What one script may still move. Large messages count for more, so that Redis is never blocked for long.
-local budget = 200
+local budget = 100
 local function spend(bytes)
   budget = budget - 1 - bytes / 4096
 end
@@ -26,10 +23,6 @@ end
 
 local function list_of(queue, number)
   return KEYS[queue.at + 1 + math.min(number, LISTS)]
-end
-
-local function key_at(index)
-  return KEYS[tonumber(index)]
 end
 
 -- The bounds of the members of a lex set that start with this word.
@@ -118,16 +111,6 @@ local function promote(queue)
       if m then enqueue(queue, m) end
     end
   until #due == 0 or budget < 1
-end
-
--- Put what a consumer's waits took back at the head of the lists. Return how many that were.
-function steps.empty_inboxes(at, first_inbox)
-  local queue, moved = queue_at(at), 0
-  for list = 1, LISTS do
-    local inbox = key_at(first_inbox + list - 1)
-    while call('LMOVE', inbox, list_of(queue, list), 'LEFT', 'RIGHT') do moved = moved + 1 end
-  end
-  return moved
 end
 
 function steps.push(at, list, rank, id, due, raw)

@@ -1,20 +1,7 @@
--- Results, unique keys, roles, records and revokes.
-
--- Any command whose key is declared.
-function steps.command(name, key, ...)
-  return call(name, key_at(key), ...)
-end
+-- Broadcasts, unique keys, roles, records and revokes.
 
 function steps.broadcast(channel, raw)
   return call('PUBLISH', channel, raw)
-end
-
-function steps.store_result(key, milliseconds, payload)
-  key = key_at(key)
-  -- The status is a record's first field. After it comes a byte of JSON, pickle or msgpack.
-  if string.find(call('GETRANGE', key, 0, 39), 'status[^%w_]+SUCCESS["\148\166]') then return end
-  if milliseconds == '0' then call('SET', key, payload) else call('SET', key, payload, 'PX', milliseconds) end
-  call('PUBLISH', key, payload)
 end
 
 -- A guard that takes a key if it is free. Its reply is the owner.

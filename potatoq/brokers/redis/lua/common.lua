@@ -1,0 +1,49 @@
+-- The steps that most tasks need. Lua builds every function anew for each call of a script, so a plan
+-- that uses only these runs without the other files.
+
+-- The steps of a plan, by name. `run.lua` says how they are called.
+local steps = {}
+-- Lines in other queues that a freed permit concerns. Their keys are not declared, so the caller opens them.
+local contested = {}
+
+local function key_at(index)
+  return KEYS[tonumber(index)]
+end
+
+-- Any command whose key is declared.
+function steps.command(name, key, ...)
+  return call(name, key_at(key), ...)
+end
+
+-- A guard: the token still holds a message of this queue.
+function steps.holds(leases, token)
+  return call('ZSCORE', key_at(leases), token) and 1 or false
+end
+
+-- Only for a lease that has passed no gate.
+function steps.acknowledge(leases, token)
+  call('ZREM', key_at(leases), token)
+  call('HDEL', HELD, token)
+end
+
+function steps.claim(first, last, ...)
+  return claim(tonumber(first), tonumber(last), {...})
+end
+
+function steps.store_result(key, milliseconds, payload)
+  key = key_at(key)
+  -- The status is a record's first field. After it comes a byte of JSON, pickle or msgpack.
+  if string.find(call('GETRANGE', key, '0', '39'), 'status[^%w_]+SUCCESS["\148\166]') then return end
+  if milliseconds == '0' then call('SET', key, payload) else call('SET', key, payload, 'PX', milliseconds) end
+  call('PUBLISH', key, payload)
+end
+
+-- Put what a consumer's waits took back at the head of the lists. Return how many that were.
+function steps.empty_inboxes(first_list, first_inbox)
+  local moved = 0
+  for offset = 0, LISTS - 1 do
+    local inbox, list = KEYS[first_inbox + offset], KEYS[first_list + offset]
+    while call('LMOVE', inbox, list, 'LEFT', 'RIGHT') do moved = moved + 1 end
+  end
+  return moved
+end
