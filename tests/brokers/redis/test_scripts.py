@@ -1,0 +1,190 @@
+"""What the scripts promise beyond the contract: results, exact bytes, bounded work and no litter."""
+
+import pytest
+from kombu import Exchange, Queue
+
+from potatoq.brokers.values import (
+    NOTHING_REVOKED,
+    ConcurrencyGate,
+    Interruption,
+    Outgoing,
+    Park,
+    RateGate,
+    Route,
+    Settlement,
+    StoredResult,
+)
+from potatoq.exceptions import ImproperlyConfigured, PublishError
+from potatoq.protocol.ids import new_id
+from tests.contract.harness import HOUR, SHORT_LEASE, letter, message, numbered, task
+from tests.support.wait import until
+
+SUCCESS = StoredResult("meta-t", b'{"status": "SUCCESS", "result": 3}', "SUCCESS", 100)
+FAILURE = StoredResult("meta-t", b'{"status": "FAILURE", "result": "SUCCESS"}', "FAILURE", None)
+
+
+def claim_all(worker, count):
+    deliveries = []
+    while len(deliveries) < count:
+        deliveries += worker.lane.turn([], [new_id() for _ in range(count - len(deliveries))])[1]
+    return deliveries
+
+
+def test_a_result_is_stored_and_announced_with_the_acknowledgement(harness, worker, redis_client):
+    harness.publish("t")
+    with redis_client.pubsub() as waiting:
+        waiting.subscribe("meta-t")
+        assert waiting.get_message(timeout=30)["type"] == "subscribe"
+        assert worker.finish(worker.claim(), results=[SUCCESS])
+        assert waiting.get_message(timeout=30)["data"] == redis_client.get("meta-t") == SUCCESS.payload
+    assert 0 < redis_client.ttl("meta-t") <= 100
+
+
+def test_only_a_stored_success_is_never_replaced(harness, worker, redis_client):
+    harness.publish("t", "t", "t")
+    for result, expected in [(FAILURE, FAILURE), (SUCCESS, SUCCESS), (FAILURE, SUCCESS)]:
+        assert worker.finish(worker.claim(), results=[result])
+        assert redis_client.get("meta-t") == expected.payload
+
+
+def test_a_stale_token_stores_no_result(harness, worker, redis_client):
+    harness.publish("t")
+    delivery = worker.claim()
+    worker.consumer.release([delivery.token])
+    assert not worker.finish(delivery, results=[SUCCESS])
+    assert not redis_client.exists("meta-t")
+
+
+@pytest.mark.parametrize(
+    ("follow_up", "error"),
+    [
+        (task("next", "taken"), ImproperlyConfigured),
+        (Outgoing(message("next"), Route("x", "y")), PublishError),
+    ],
+    ids=["its queue is not a list", "it has no queue"],
+)
+def test_a_settlement_with_an_impossible_follow_up_changes_nothing(
+    harness, worker, redis_client, follow_up, error
+):
+    redis_client.set("taken", "by another program")
+    harness.publish("t")
+    delivery = worker.claim()
+    with pytest.raises(error):
+        worker.finish(delivery, results=[SUCCESS], follow_ups=[task("fine"), follow_up])
+    assert not redis_client.exists("meta-t", "q")
+    assert worker.finish(delivery)
+
+
+@pytest.mark.parametrize(
+    "raw", [b"", b"-\n1 0 0 - 0 -\n", bytes(range(256)), b'{"n": 1.0, "l": [], "correlation_id":']
+)
+def test_any_bytes_survive_every_place_that_a_message_can_be(harness, worker, redis_client, raw):
+    harness.broker.state.revoke(["other"], HOUR)
+    redis_client.lpush("q", raw, raw)
+    first, second = worker.claim(), worker.claim()
+    gate, decoded = ConcurrencyGate("g", 1), message("t")
+    assert worker.lane.admit(first, decoded, [gate]) and not worker.lane.admit(second, decoded, [gate])
+    worker.finish(first)
+    worker.finish(worker.claim(), fate=Park(0, decoded))
+    worker.consumer.release([worker.claim().token])
+    worker.consumer.interrupt(worker.claim().token, Interruption.TERMINATED)
+    assert first.raw == worker.claim().raw == raw
+
+
+def test_a_claim_says_when_the_slot_need_not_ask_about_revokes(harness, worker):
+    harness.publish("first", "second")
+    assert worker.claim().unrevoked == NOTHING_REVOKED
+    harness.broker.state.revoke(["other"], HOUR)
+    assert worker.claim().unrevoked == "second"
+
+
+def test_a_late_request_cannot_overwrite_what_its_token_holds_in_another_queue(harness, worker):
+    harness.publish(task("first"), task("second", "other"))
+    (first,) = worker.lane.turn([], ["token"])[1]
+    worker.lane.queues = ["other"]
+    assert [one.raw for one in worker.lane.turn([], ["token"])[1]] == [first.raw]
+    assert harness.broker.inspection.depth("other").ready == 1
+
+
+def test_leases_that_expire_together_are_recovered_in_batches(harness):
+    worker, count = harness.worker(lease_seconds=SHORT_LEASE), 600
+    harness.publish(*[task("t")] * count)
+    last = claim_all(worker, count)[-1]
+    harness.await_time(last.claimed_at + SHORT_LEASE + 0.01)
+    assert harness.broker.upkeep(["q"], recover=True)
+    assert 0 < harness.broker.inspection.depth("q").ready <= 120
+    while harness.broker.upkeep(["q"], recover=True):
+        pass
+    assert harness.broker.inspection.depth("q").ready == count
+
+
+@pytest.mark.parametrize(("count", "size", "most"), [(600, 0, 120), (40, 100_000, 16)], ids=["many", "large"])
+def test_messages_that_fall_due_together_are_promoted_in_batches(harness, worker, count, size, most):
+    harness.publish(*[task("t", padding="x" * size)] * count)
+    deliveries, decoded = claim_all(worker, count), message("t")
+    assert all(worker.lane.turn([Settlement(one, Park(1, decoded)) for one in deliveries], [])[0])
+    assert harness.broker.upkeep(["q"], recover=False)
+    assert 0 < harness.broker.inspection.depth("q").ready <= most
+    while harness.broker.upkeep(["q"], recover=False):
+        pass
+    assert harness.broker.inspection.depth("q").ready == count
+
+
+def test_a_throttled_message_is_claimed_only_to_join_its_line_and_to_run(harness, worker):
+    harness.publish(*numbered(100))
+    gate = ConcurrencyGate("g", 1)
+    running, *waiting = claim_all(worker, 100)
+    assert worker.admit(running, gate) and not any(worker.admit(one, gate) for one in waiting)
+    for expected in numbered(100)[1:]:
+        _, (running,) = worker.lane.turn([Settlement(running)], [new_id(), new_id()])
+        assert worker.id_of(running) == expected and worker.admit(running, gate)
+
+
+def test_nothing_is_left_behind_but_names_and_a_counter(harness, worker, redis_client):
+    now, gates = harness.broker.state.now(), (RateGate("r", 100), ConcurrencyGate("c", 1))
+    harness.broker.state.revoke(["old"], 0.01)
+    harness.publish("a", "b", task("c", rank=3), task("d", due=now + 0.1))
+    for _ in range(4):
+        while not worker.admit(delivery := worker.claim(), *gates):
+            pass
+        worker.finish(delivery, fate=letter(delivery, "l"))
+    harness.broker.dead_letters.delete(["l"])
+    worker.close()
+
+    def lasting_keys():
+        harness.broker.upkeep(["q"], recover=True)
+        return {key for key in redis_client.keys("potatoq:*") if redis_client.ttl(key) == -1}
+
+    assert until(lambda: lasting_keys() == {b"potatoq:v1:queues", b"potatoq:v1:sequence"})
+
+
+@pytest.mark.parametrize(
+    ("strategy", "order"), [("priority", "bbaa"), ("sorted", "aabb"), ("round_robin", "baba")]
+)
+def test_queue_order_strategy_decides_between_queues(harness, strategy, order):
+    harness.publish(*(task(name, name) for name in "aabb"))
+    worker = harness.worker("b", "a", transport_options={"queue_order_strategy": strategy})
+    assert "".join(worker.take(4)) == order
+
+
+def test_an_unknown_queue_order_strategy_is_refused(harness):
+    with pytest.raises(ImproperlyConfigured, match="round_robin"):
+        harness.open(transport_options={"queue_order_strategy": "random"})
+
+
+def test_bindings_are_declared_again_after_redis_was_emptied(harness, redis_client):
+    outgoing = Outgoing(message("t"), Route("media", "v", declare=(Queue("video", Exchange("media"), "v"),)))
+    harness.publish(outgoing)
+    redis_client.flushdb()
+    harness.publish(outgoing)
+    assert redis_client.llen("video") == 1
+
+
+def test_an_offered_message_does_not_overtake_one_that_went_back_to_its_line(harness, worker):
+    slow, fast = RateGate("g", 1 / HOUR), RateGate("g", 1e6)
+    harness.publish("first", "second", "third")
+    assert [worker.admit(one, slow) for one in claim_all(worker, 3)] == [True, False, False]
+    harness.broker.state.reopen_gate("g")
+    second, third = claim_all(worker, 2)
+    assert not worker.admit(second, slow) and not worker.admit(third, fast)
+    assert worker.take(2) == ["second", "third"]
