@@ -113,10 +113,8 @@ class Publisher:
         timeout, retry = take("timeout", defaults.timeout), take("retry", defaults.retry)
         policy = take("retry_policy", None)
         retry = retry and (policy is None or _allows_retries(policy))
-        serializer, compression = (
-            take("serializer", defaults.serializer),
-            take("compression", defaults.compression),
-        )
+        serializer = take("serializer", defaults.serializer)
+        compression = take("compression", defaults.compression)
         body = _body(args, kwargs, options)
         headers = self._headers(name, task_id, body, options)
         unique = policies.take_unique_key(name, task, body, headers, options)
@@ -131,12 +129,10 @@ class Publisher:
         if compressed:
             headers["compression"] = compressed
         outgoing = Outgoing(Message(data, content_type, encoding, headers, properties), route, due, unique)
-        owner = self._dispatch(outgoing, self._backend_to_tell(task, headers), timeout, retry).get(
-            task_id, task_id
-        )
+        duplicates = self._dispatch(outgoing, self._backend_to_tell(task, headers), timeout, retry)
         if signals.after_task_publish.receivers or signals.task_sent.receivers:
             _confirm(name, body, headers, route)
-        return owner
+        return duplicates.get(task_id, task_id)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -181,12 +177,8 @@ class Publisher:
             "timelimit": [_limit("time_limit", options), _limit("soft_time_limit", options)],
             "root_id": take("root_id", None) or (parent and (parent.root_id or parent.id)) or task_id,
             "parent_id": take("parent_id", None) or (parent and parent.id),
-            "argsrepr": take("argsrepr")
-            if "argsrepr" in options
-            else bounded_repr(body[0], amqp.argsrepr_maxsize, levels),
-            "kwargsrepr": take("kwargsrepr")
-            if "kwargsrepr" in options
-            else bounded_repr(body[1], amqp.kwargsrepr_maxsize, levels),
+            "argsrepr": _shown(take("argsrepr", None), body[0], amqp.argsrepr_maxsize, levels),
+            "kwargsrepr": _shown(take("kwargsrepr", None), body[1], amqp.kwargsrepr_maxsize, levels),
             "origin": take("origin", None) or anon_nodename(),
             "ignore_result": take("ignore_result", None),
             "replaced_task_nesting": take("replaced_task_nesting", 0),
@@ -323,6 +315,12 @@ def _body(args: Any, kwargs: Any, options: dict[str, Any]) -> tuple[Any, Any, di
         "chord": take("chord", None),
     }
     return args, kwargs, workflow
+
+
+def _shown(given: str | None, value: Any, limit: int, levels: int | None) -> str:
+    if given is not None:
+        return given
+    return bounded_repr(value, limit, levels) if value else repr(value)
 
 
 def _limit(option: str, options: dict[str, Any]) -> float | None:

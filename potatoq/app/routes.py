@@ -19,6 +19,8 @@ from potatoq.utils.imports import symbol_by_name
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
 
+_ADDRESS_OPTIONS = frozenset({"exchange", "routing_key", "exchange_type", "declare"})
+
 
 class MapRoute:
     """A router made of a dict or of pairs. A whole name beats a pattern, and patterns go in order."""
@@ -80,6 +82,7 @@ class AMQP:
 
     def __init__(self, app: Potatoq) -> None:
         self.app = app
+        self._plain_addresses: dict[str, Route] = {}
 
     @cached_property
     def queues(self) -> Queues:
@@ -106,7 +109,16 @@ class AMQP:
 
     def take_address(self, options: dict[str, Any]) -> Route:
         """Remove the routing options, and return where they send a message."""
-        queue, exchange = options.pop("queue", None), options.pop("exchange", None)
+        queue = options.pop("queue", None)
+        if queue is None or not _ADDRESS_OPTIONS.isdisjoint(options):
+            return self._address(queue, options)
+        known = self._plain_addresses.get(queue.name)
+        if not (known and known.declare and known.declare[0] is queue):
+            known = self._plain_addresses[queue.name] = self._address(queue, options)
+        return known
+
+    def _address(self, queue: Any, options: dict[str, Any]) -> Route:
+        exchange = options.pop("exchange", None)
         routing_key, kind = options.pop("routing_key", None), options.pop("exchange_type", None)
         if queue is None and exchange is None:
             queue = self.default_queue

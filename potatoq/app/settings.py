@@ -17,7 +17,6 @@ from potatoq.app.setting_types import (
     DURATION,
     INT,
     NAMES,
-    NUMBER,
     PERIOD,
     RATE,
     SECONDS,
@@ -92,8 +91,12 @@ _NO_PREFETCH = "A worker claims a task only when a slot is free."
 _DEAD_LETTERS = "A task that fails for good goes to the dead letters, where `potatoq failed retry` finds it."
 _NO_AUTH = "There is no auth serializer. task_signing_keys signs pickles."
 _NO_RESULT_EXCHANGE = "No result passes through a named exchange."
+_ONLY_RABBITMQ = "It concerns only RabbitMQ, for which there is no driver."
+_NO_SQLALCHEMY = "There is no db+ result backend. Use a postgresql:// or sqlite:// one."
 _NO_POLLING = "Chords are counted, not polled."
-_BACKEND_RETRIES = "A worker keeps the lease and tries the backend again until the result is stored."
+_BACKEND_RETRIES = (
+    "A failed write is always tried again, by the retry_policy in result_backend_transport_options."
+)
 
 # fmt: off
 SECTIONS: dict[str, list[Setting]] = {
@@ -104,7 +107,7 @@ SECTIONS: dict[str, list[Setting]] = {
         _works("enable_utc", BOOL, True, "If false and there is no `timezone`, the zone is the host's.", "ENABLE_UTC"),
         _works("accept_content", NAMES, ("json",), "The serializers whose messages may be read."),
         _ours("strict_names", BOOL, False, "Refuse a task that has no explicit name, or the name of another."),
-        _ours("state_url", URLS, None, "A Redis or SQL store for revokes, limits and beat, beside a broker that has none."),
+        _ours("state_url", URLS, None, "Every supported broker keeps revokes, limits and beat's state itself.", fate=Fate.NO_EFFECT),
     ],
     "Delivery": [
         _works("task_acks_late", BOOL, True, "False makes tasks at-most-once: an interrupted one is dead-lettered, not run again."),
@@ -168,10 +171,10 @@ SECTIONS: dict[str, list[Setting]] = {
         _works("broker_connection_timeout", SECONDS, 4, "How long one attempt to connect may take."),
         _works("broker_pool_limit", INT, 10, "The connections that a process keeps for publishing.", nullable=True),
         _works("broker_pool_acquire_timeout", SECONDS, None, "How long `producer_or_acquire` waits for a free connection."),
-        _works("broker_heartbeat", SECONDS, 60, "The interval of AMQP heartbeats.", nullable=True),
+        _inert("broker_heartbeat", 60, _ONLY_RABBITMQ),
         _works("broker_login_method", TEXT, None, "The SASL mechanism for AMQP."),
         _works("broker_failover_strategy", ANY, None, "The order in which several URLs are tried."),
-        _works("broker_native_delayed_delivery_queue_type", _QUEUE_TYPE, "quorum", "The type of Celery's delay queues on RabbitMQ."),
+        _inert("broker_native_delayed_delivery_queue_type", "quorum", _ONLY_RABBITMQ),
         _works("broker_transport", TEXT, None, "The scheme, if broker_url has none."),
         _works("broker_host", TEXT, None, "The host, if there is no broker_url."),
         _works("broker_port", INT, None, "The port, if broker_url has none."),
@@ -200,15 +203,15 @@ SECTIONS: dict[str, list[Setting]] = {
         _inert("result_exchange", "celeryresults", _NO_RESULT_EXCHANGE),
         _inert("result_exchange_type", "direct", _NO_RESULT_EXCHANGE),
         _inert("result_backend_thread_safe", False, "Every backend is shared between threads."),
-        _works("result_persistent", BOOL, None, "rpc:// results survive a restart of RabbitMQ."),
+        _inert("result_persistent", None, _ONLY_RABBITMQ),
         _inert("result_cache_max", -1, "Each result handle remembers its own final state.", "CELERY_MAX_CACHED_RESULTS"),
         _works("task_remote_tracebacks", BOOL, False, "The exception that `get()` raises has the worker's traceback as its cause."),
         _inert("result_chord_retry_interval", 1.0, _NO_POLLING),
         _inert("result_chord_join_timeout", 3.0, _NO_POLLING),
-        _works("result_backend_always_retry", BOOL, False, "Try a failed read or write of a result again."),
-        _works("result_backend_max_retries", NUMBER, float("inf"), "How often."),
-        _works("result_backend_base_sleep_between_retries_ms", NUMBER, 10, "The first pause between those tries."),
-        _works("result_backend_max_sleep_between_retries_ms", NUMBER, 10000, "The longest pause."),
+        _inert("result_backend_always_retry", False, _BACKEND_RETRIES),
+        _inert("result_backend_max_retries", float("inf"), _BACKEND_RETRIES),
+        _inert("result_backend_base_sleep_between_retries_ms", 10, _BACKEND_RETRIES),
+        _inert("result_backend_max_sleep_between_retries_ms", 10000, _BACKEND_RETRIES),
     ],
     "Result stores": [
         _works("redis_backend_use_ssl", ANY, None, "TLS options for a Redis backend."),
@@ -223,14 +226,14 @@ SECTIONS: dict[str, list[Setting]] = {
         _inert("redis_socket_keepalive", False, "TCP keepalive is always on."),
         _inert("redis_retry_on_timeout", False, _BACKEND_RETRIES),
         _works("cache_backend", TEXT, None, "The cache of the cache and django-cache backends."),
-        _works("cache_backend_options", DICT, {}, "Options for that cache."),
-        _works("database_url", URLS, None, "The SQLAlchemy URL, if result_backend has none.", "CELERY_RESULT_DBURI"),
-        _works("database_engine_options", DICT, {"pool_pre_ping": True, "pool_recycle": 3600}, "Arguments for SQLAlchemy's engine.", "CELERY_RESULT_ENGINE_OPTIONS"),
-        _works("database_engine_callback", ANY, None, "A function that is given each new engine."),
-        _works("database_table_names", DICT, None, "Other names for the task and group tables.", "CELERY_RESULT_DB_TABLENAMES"),
-        _works("database_table_schemas", DICT, None, "The schemas of those tables."),
-        _works("database_create_tables_at_setup", BOOL, True, "Create those tables before the first result."),
-        _inert("database_short_lived_sessions", False, "No session outlives one read or write.", "CELERY_RESULT_DB_SHORT_LIVED_SESSIONS"),
+        _inert("cache_backend_options", {}, "The memory cache takes no options."),
+        _inert("database_url", None, _NO_SQLALCHEMY, "CELERY_RESULT_DBURI"),
+        _inert("database_engine_options", {"pool_pre_ping": True, "pool_recycle": 3600}, _NO_SQLALCHEMY, "CELERY_RESULT_ENGINE_OPTIONS"),
+        _inert("database_engine_callback", None, _NO_SQLALCHEMY),
+        _inert("database_table_names", None, _NO_SQLALCHEMY, "CELERY_RESULT_DB_TABLENAMES"),
+        _inert("database_table_schemas", None, _NO_SQLALCHEMY),
+        _inert("database_create_tables_at_setup", True, _NO_SQLALCHEMY),
+        _inert("database_short_lived_sessions", False, _NO_SQLALCHEMY, "CELERY_RESULT_DB_SHORT_LIVED_SESSIONS"),
     ],
     "Worker": [
         _works("worker_concurrency", SLOTS, None, "The number of slots. Unset or 'auto', it is the CPUs that the process may use."),
@@ -275,19 +278,19 @@ SECTIONS: dict[str, list[Setting]] = {
     "Control and events": [
         _works("worker_enable_remote_control", BOOL, True, "Answer inspect and control commands.", "CELERY_ENABLE_REMOTE_CONTROL"),
         _works("control_exchange", TEXT, "celery", "The prefix of the control exchanges."),
-        _works("control_queue_ttl", SECONDS, 300.0, "How long a command waits in a RabbitMQ queue.", nullable=True),
-        _works("control_queue_expires", SECONDS, 10.0, "How long an unused control queue lasts.", nullable=True),
-        _works("control_queue_exclusive", BOOL, True, "Control queues end with their connection."),
-        _works("control_queue_durable", BOOL, False, "Control queues survive a restart of RabbitMQ."),
+        _inert("control_queue_ttl", 300.0, _ONLY_RABBITMQ),
+        _inert("control_queue_expires", 10.0, _ONLY_RABBITMQ),
+        _inert("control_queue_exclusive", True, _ONLY_RABBITMQ),
+        _inert("control_queue_durable", False, _ONLY_RABBITMQ),
         _works("worker_send_task_events", BOOL, False, "Send task events, as -E does.", "CELERY_SEND_EVENTS"),
         _works("task_send_sent_event", BOOL, False, "Publishers send task-sent events.", "CELERY_SEND_TASK_SENT_EVENT"),
         _works("event_exchange", TEXT, "celeryev", "The exchange of events."),
         _works("event_serializer", TEXT, "json", "The serializer of events."),
         _works("event_queue_prefix", TEXT, "celeryev", "The prefix of monitors' queues."),
-        _works("event_queue_ttl", SECONDS, 5.0, "How long an event waits in a RabbitMQ queue.", nullable=True),
-        _works("event_queue_expires", SECONDS, 60.0, "How long an unused event queue lasts.", nullable=True),
-        _works("event_queue_exclusive", BOOL, True, "Event queues end with their connection."),
-        _works("event_queue_durable", BOOL, False, "Event queues survive a restart of RabbitMQ."),
+        _inert("event_queue_ttl", 5.0, _ONLY_RABBITMQ),
+        _inert("event_queue_expires", 60.0, _ONLY_RABBITMQ),
+        _inert("event_queue_exclusive", True, _ONLY_RABBITMQ),
+        _inert("event_queue_durable", False, _ONLY_RABBITMQ),
     ],
     "Beat": [
         _works("beat_schedule", DICT, {}, "The periodic tasks, by name."),

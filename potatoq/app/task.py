@@ -101,14 +101,17 @@ class Task(Generic[P, R]):
     store_errors_even_if_ignored: bool | None = None
 
     from_config: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("serializer", "task_serializer"),
         ("priority", "task_default_priority"),
         ("rate_limit", "task_default_rate_limit"),
-        *((name, f"task_{name}") for name in ("serializer", "rate_limit_scope", "keep_failed_arguments")),
-        *(
-            (name, f"task_{name}")
-            for name in ("acks_late", "reject_on_worker_lost", "acks_on_failure_or_timeout")
-        ),
-        *((name, f"task_{name}") for name in ("ignore_result", "track_started", "store_eager_result")),
+        ("rate_limit_scope", "task_rate_limit_scope"),
+        ("acks_late", "task_acks_late"),
+        ("reject_on_worker_lost", "task_reject_on_worker_lost"),
+        ("acks_on_failure_or_timeout", "task_acks_on_failure_or_timeout"),
+        ("keep_failed_arguments", "task_keep_failed_arguments"),
+        ("ignore_result", "task_ignore_result"),
+        ("track_started", "task_track_started"),
+        ("store_eager_result", "task_store_eager_result"),
         ("store_errors_even_if_ignored", "task_store_errors_even_if_ignored"),
     )
 

@@ -1,3 +1,4 @@
+import re
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ import pytest
 from potatoq import Potatoq
 from potatoq.app import conf_names
 from potatoq.app.conf_problems import SettingWarning, Trouble
-from potatoq.app.settings import SETTINGS
+from potatoq.app.settings import SETTINGS, Fate
 from potatoq.app.settings_page import page
 from potatoq.exceptions import ImproperlyConfigured
 from tests.support.apps import CeleryDefaults
@@ -33,6 +34,17 @@ def test_the_table_has_every_setting_of_celery_under_its_old_name_too(processes)
     assert theirs.keys() - SETTINGS.keys() == set()
     assert {name: old for name, old in theirs.items() if SETTINGS[name].old not in (old, None)} == {}
     assert [name for name in theirs if SETTINGS[name].ours] == []
+
+
+def test_every_setting_that_is_said_to_work_is_read_somewhere():
+    sources = (Path(__file__).parents[2] / "potatoq").rglob("*.py")
+    words = {
+        word
+        for path in sources
+        if path.name != "settings.py"
+        for word in re.findall(r"\w+", path.read_text())
+    }
+    assert [name for name, row in SETTINGS.items() if row.fate is Fate.WORKS and name not in words] == []
 
 
 def test_every_default_is_of_its_settings_type():
