@@ -1,8 +1,8 @@
 """Carrying a workflow on when one of its tasks has ended.
 
 The worker calls this with its outbox open, so the messages and records made here take effect in the
-same atomic step as the acknowledgement. Only the chord counter is written at once, and repeating that
-changes nothing.
+same atomic step as the acknowledgement. The chord counter and a failed task's own record are written at
+once, and repeating that changes nothing.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 from kombu.exceptions import EncodeError
 
 from potatoq import states
+from potatoq.brokers.outbox import open_outbox
 from potatoq.canvas import joining
 from potatoq.canvas.errbacks import OUTAGES, Unsent, call_errbacks, spokesmen
 from potatoq.canvas.flow import Flow, Fork, flow_of, tasks_in
@@ -39,6 +40,11 @@ def on_success(task: Any, request: Any, value: Any) -> None:
 
 def on_failure(app: Any, request: Any, exc: BaseException, einfo: Any, state: str) -> None:
     traceback = einfo.traceback if einfo else None
+    outbox = open_outbox.get()
+    if (request.errbacks or request.chord) and outbox and request.id in outbox.staged:
+        # Errbacks and the chord counter act at once, and whoever they alert will look up the failure.
+        backend = (app.tasks.get(request.task) or app).backend
+        joining.store_at_once(backend, request, state, exc, traceback)
     call_errbacks(app, request, exc, traceback)
     _fail_all_after(app, request, exc, traceback, state, [])
 

@@ -73,11 +73,20 @@ def _nested(result: Any, values: dict[str, Any], placed: set[str]) -> Any:
     return values[result.id]
 
 
-def _let_backend_count(backend: Any, request: Any, state: str, value: Any) -> None:
-    """Such a backend reads the members' stored results, so this one's cannot wait in the outbox."""
+def store_at_once(backend: Any, request: Any, state: str, value: Any, traceback: str | None = None) -> None:
+    """Write a record now, ahead of the finish step, for a reader that cannot wait for that."""
+    outbox = open_outbox.get()
+    staged = outbox.staged.pop(request.id, None) if outbox else None
     held_back = open_outbox.set(None)
     try:
-        backend.store_result(request.id, value, state, request=request)
+        backend.store_result(request.id, value, state, traceback, request=request)
     finally:
         open_outbox.reset(held_back)
+        if outbox and staged:
+            outbox.staged[request.id] = staged
+
+
+def _let_backend_count(backend: Any, request: Any, state: str, value: Any) -> None:
+    """Such a backend reads the members' stored results, so this one's cannot wait in the outbox."""
+    store_at_once(backend, request, state, value)
     backend.on_chord_part_return(request, state, value)

@@ -8,8 +8,11 @@ from itertools import count, islice
 from typing import Any
 
 
-class LazyList(UserList[Any]):
-    """Iterating and testing for emptiness are lazy. Anything else reads to the end."""
+class LazyList(UserList[Any], list[Any]):
+    """Iterating and testing for emptiness are lazy. Anything else reads to the end.
+
+    It derives from `list` only so that serializers take it for one.
+    """
 
     def __init__(self, source: Iterable[Any] = ()) -> None:
         self._read: list[Any] = []
@@ -30,9 +33,6 @@ class LazyList(UserList[Any]):
 
     def __bool__(self) -> bool:
         return any(True for _ in self)
-
-    def __json__(self) -> list[Any]:
-        return self.data
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.data,)

@@ -57,7 +57,7 @@ def _has_chord(flow: Flow) -> bool:
     if earlier and any(isinstance(step, Fork) for step in earlier):
         return True
     # A generator is not read ahead. A chord in it is refused when its turn comes.
-    members = last.members if isinstance(last, Fork) and isinstance(last.members, list) else ()
+    members = last.members if isinstance(last, Fork) and not isinstance(last.members, LazyList) else ()
     return any(_has_chord(member) for member in members if len(member) > 1 or isinstance(member[0], Fork))
 
 

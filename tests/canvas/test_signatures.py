@@ -1,6 +1,7 @@
 """Signatures as values, and the messages that they turn into."""
 
 import copy
+import json
 import pickle
 
 import pytest
@@ -46,6 +47,12 @@ def test_a_pickled_workflow_comes_back_as_its_kind(idle):
     workflow = group(idle.echo.s(n) for n in range(2)) | (idle.total.s() | idle.echo.s())
     restored = pickle.loads(pickle.dumps(workflow))
     assert (type(restored), type(restored.body), restored) == (chord, chain, workflow)
+
+
+def test_a_generators_members_are_a_list_to_any_serializer(idle):
+    assert json.dumps(group(idle.echo.s(n) for n in range(2))) == json.dumps(
+        group(idle.echo.s(0), idle.echo.s(1))
+    )
 
 
 def test_a_chains_options_go_to_its_first_step(idle):
