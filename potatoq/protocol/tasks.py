@@ -84,7 +84,7 @@ def _add_properties(fields: dict[str, Any], properties: dict[str, Any]) -> None:
         "exchange": origin.get("exchange"),
         "routing_key": origin.get("routing_key"),
         "priority": properties.get("priority"),
-        "redelivered": origin.get("redelivered", False),
+        "redelivered": bool(origin.get("redelivered") or fields.get("redelivered")),
     }
 
 

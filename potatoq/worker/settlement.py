@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from potatoq import signals, states
 from potatoq.brokers.outbox import Outbox, open_outbox
-from potatoq.brokers.values import DeadLetter, Delivery, Park, Settlement
+from potatoq.brokers.values import DeadLetter, Delivery, Outgoing, Park, Route, Settlement
 from potatoq.canvas import continuation
 from potatoq.exceptions import TaskRevokedError
 from potatoq.protocol.failures import ExceptionInfo
@@ -41,9 +41,10 @@ def settle(attempt: Attempt, outcome: Outcome, ran: bool = False) -> Settlement:
     for write in outbox.before_finish:
         attempt.patiently("store a result", write)
     reporting.ended(attempt, outcome)
+    fate = _fate(attempt, outcome)
     if outbox.messages or outbox.after_finish:
         attempt.slot.unconfirmed[attempt.delivery.token] = attempt
-    return Settlement(attempt.delivery, _fate(attempt, outcome), outbox.messages, outbox.results)
+    return Settlement(attempt.delivery, fate, outbox.messages, outbox.results)
 
 
 def settle_unsendable(attempt: Attempt, error: Exception, first_time: bool) -> Settlement:
@@ -206,8 +207,17 @@ def _guarded(hook: Callable[..., object], *arguments: Any) -> None:
 def _fate(attempt: Attempt, outcome: Outcome) -> Park | DeadLetter | None:
     if isinstance(outcome, Failed):
         return _dead_letter(attempt, outcome)
-    if isinstance(outcome, Requeued):
-        return Park(attempt.delivery.claimed_at, attempt.message)
+    return _requeue(attempt) if isinstance(outcome, Requeued) else None
+
+
+def _requeue(attempt: Attempt) -> Park | None:
+    """Put the message at its queue's tail, marked so that the task can tell it has seen it before."""
+    delivery = attempt.delivery
+    message = attempt.slot.broker.decode(delivery.raw)
+    if message.headers.get("redelivered"):
+        return Park(delivery.claimed_at, message)
+    message.headers["redelivered"] = True
+    attempt.outbox.messages.append(Outgoing(message, Route("", delivery.queue)))
     return None
 
 

@@ -146,8 +146,7 @@ def act(self, key, how):
     note("start", key)
     if how == "retry" and not self.request.retries:
         raise self.retry(countdown=0)
-    if how == "requeue" and not (DIRECTORY / key).exists():
-        (DIRECTORY / key).touch()
+    if how == "requeue" and not self.request.delivery_info["redelivered"]:
         raise Reject("later", requeue=True)
     endings = {
         "fail": ValueError("bad", 1),
