@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from potatoq import states
 from potatoq.exceptions import BackendError
 from potatoq.protocol.message import UnreadableMessage
 from potatoq.protocol.stamps import stamp_keys
@@ -42,6 +43,17 @@ def store_revoked_ids(app: Potatoq, task_ids: list[str]) -> None:
     try:
         for task_id in ended:
             app.backend.mark_as_revoked(task_id, "revoked")
+    except BackendError as error:
+        logger.warning("The revoke holds, and a worker will record it: %s", error)
+
+
+def mark_unstarted_as_revoked(app: Potatoq, task_ids: list[str]) -> None:
+    """Release whoever waits for a task that is still in a queue. One that runs keeps its state."""
+    try:
+        records = app.backend.get_task_metas(task_ids) if app.backend.enabled else {}
+        for task_id, record in records.items():
+            if record["status"] in states.UNREADY_STATES - {states.STARTED}:
+                app.backend.mark_as_revoked(task_id, "revoked")
     except BackendError as error:
         logger.warning("The revoke holds, and a worker will record it: %s", error)
 

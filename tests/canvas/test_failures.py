@@ -1,5 +1,7 @@
 """A step that ends in any way but success fails everyone who waits for it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from kombu.exceptions import EncodeError
 
@@ -61,6 +63,25 @@ def test_a_chord_fails_while_members_still_run_and_tells_its_errback_once(t):
 def test_an_errback_with_one_parameter_is_sent_the_id(t):
     result = t.fail.s().set(ignore_result=False).on_error(t.note.s()).delay()
     assert until(lambda: t.seen) == [result.id]
+
+
+def test_the_failure_is_stored_by_the_time_that_an_errback_runs(t):
+    @t.app.task(shared=False)
+    def tell_another_thread(request, error, traceback):
+        with ThreadPoolExecutor() as pool:
+            t.seen.append(pool.submit(t.app.backend.get_state, request.id).result())
+
+    t.fail.apply_async(ignore_result=False, link_error=tell_another_thread.s())
+    assert until(lambda: t.seen) == ["FAILURE"]
+
+
+def test_revoking_a_later_step_fails_those_after_it(t):
+    result = (t.wait.s(1) | t.note.s() | t.note.s()).delay()
+    result.parent.revoke()
+    assert isinstance(own_error(result.parent), TaskRevokedError)
+    t.gate.set()
+    assert isinstance(own_error(result), TaskRevokedError)
+    assert t.seen == []
 
 
 def test_an_errback_that_raises_stops_nothing(t):

@@ -10,7 +10,7 @@ from typing import Any
 
 from potatoq.app.control import rate_text, store_rate_limit
 from potatoq.app.policies import rate_gate_key
-from potatoq.app.revokes import listed_ids, store_revoked_ids, store_revoked_stamps
+from potatoq.app.revokes import listed_ids, mark_unstarted_as_revoked, store_revoked_ids, store_revoked_stamps
 from potatoq.protocol.control import read_stamps, signal_named
 from potatoq.protocol.stamps import stamp_keys
 from potatoq.worker.chores import read_standing_orders
@@ -30,6 +30,8 @@ def revoke(state: State, task_id: Any, terminate: bool = False, signal: Any = No
     task_ids, number = listed_ids(task_id), signal_named(signal)
     store_revoked_ids(state.app, task_ids)  # a Celery client has stored nothing
     state.consumer.steering.amend()
+    running = {fields["id"] for fields, _run in holdings.active(state.consumer)}
+    mark_unstarted_as_revoked(state.app, [task_id for task_id in task_ids if task_id not in running])
     logger.info("Tasks flagged as revoked: %s", printable(", ".join(task_ids)))
     if not terminate:
         return ok(f"tasks {set(task_ids)} flagged as revoked")
