@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn
 
@@ -359,9 +359,7 @@ class Task(Generic[P, R]):
     def _exec_options(self) -> dict[str, Any]:
         self._bind_if_unregistered()
         if self.soft_time_limit and self.time_limit and self.soft_time_limit > self.time_limit:
-            raise ValueError(
-                f"The soft_time_limit of {self.name} must be less than or equal to its time_limit."
-            )
+            raise ValueError(f"In {self.name}, soft_time_limit must be less than or equal to time_limit.")
         return {name: value for name in _CALL_OPTIONS if (value := getattr(self, name, None)) is not None}
 
     @cached_property
@@ -520,6 +518,7 @@ class Task(Generic[P, R]):
 BaseTask = Task
 
 
+@cache
 def _canvas() -> Any:
     return import_module("potatoq.canvas")
 

@@ -141,6 +141,13 @@ def _invent_class(module: str, name: str) -> type[BaseException]:
     return type(name, (Exception,), {"__module__": module})
 
 
+@lru_cache(maxsize=256)
+def _unconstructed(kind: type[BaseException]) -> type[BaseException]:
+    """Return a subclass for instances that lack what `__init__` sets. As in Celery, their text names it."""
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind,), {**names, "__str__": BaseException.__repr__})
+
+
 def _instantiate(kind: type[BaseException], arguments: Any) -> BaseException:
     try:
         return kind(*arguments)
@@ -148,7 +155,7 @@ def _instantiate(kind: type[BaseException], arguments: Any) -> BaseException:
         # Its constructor takes other arguments than it stores. The class still matters to `except`.
         stand_in = Exception(f"{kind}({arguments})")
         try:
-            bare = kind.__new__(kind)
+            bare = kind.__new__(_unconstructed(kind))
             bare.args = tuple(arguments)
             str(bare), repr(bare)
         except Exception:

@@ -64,7 +64,9 @@ def test_a_class_whose_constructor_wants_more_still_matches_except(monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "NeedsKeyword", NeedsKeyword, raising=False)
     original = NeedsKeyword("text", code=7)
     for record in (describe(original, json.dumps), pickle.loads(pickle.dumps(pickleable(original)))):
-        assert (type(rebuild(record)), rebuild(record).args) == (NeedsKeyword, ("text",))
+        error = rebuild(record)
+        assert isinstance(error, NeedsKeyword)
+        assert (error.args, str(error)) == (("text",), "NeedsKeyword('text')")
 
 
 def test_a_failure_that_was_set_by_hand_is_still_an_exception():
