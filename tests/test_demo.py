@@ -2,13 +2,17 @@
 
 import re
 
+import pytest
+
 
 def demo(processes, *arguments):
     return processes.run("python", "-m", "examples.demo", *arguments, check=False, timeout=170)
 
 
-def test_no_order_is_lost_when_a_potatoq_worker_is_killed(processes):
-    done = demo(processes, "--timeout", "100")
+@pytest.mark.parametrize("flags", [(), ("--broker", "redis")], ids=["default", "redis"])
+def test_no_order_is_lost_when_a_potatoq_worker_is_killed(processes, flags):
+    done = demo(processes, *flags, "--timeout", "100")
+    assert ("SQLite" in done.stdout) == (not flags)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"in the middle of \[\d", done.stdout)
     assert "100 of 100 orders shipped" in done.stdout
@@ -24,7 +28,7 @@ def test_the_demo_fails_and_names_the_orders_that_celery_loses(processes):
 def test_an_unknown_broker_is_refused_with_the_choices(processes):
     done = demo(processes, "--broker", "kafka")
     assert done.returncode == 2
-    assert "--broker takes redis" in done.stderr
+    assert "--broker takes sqlite, redis" in done.stderr
 
 
 def test_a_server_that_is_down_gets_a_message_without_its_password(processes, own_redis):

@@ -11,27 +11,39 @@ from pathlib import Path
 from typing import Any
 
 import celery
-import kombu
 
 from examples.demo import shop
+from potatoq import Potatoq
+from potatoq.exceptions import ImproperlyConfigured, OperationalError
+from potatoq.utils.printable import mask_passwords
 from tests.support.install import ensure_installed
 from tests.support.processes import Process, Processes
-from tests.support.servers import RedisServer, Server
+from tests.support.servers import PostgresServer, RedisServer, Server, SqliteServer
 from tests.support.wait import happens, until
 
 ORDERS = 100
 SLOTS = 4
-BROKERS: dict[str, type[Server]] = {"redis": RedisServer}
+BROKERS: dict[str, type[Server]] = {"sqlite": SqliteServer, "redis": RedisServer, "postgres": PostgresServer}
+SQL_SCHEMES = ("sqlite://", "postgresql://", "postgres://")
+SCHEMES = ("redis://", "rediss://", *SQL_SCHEMES)
 
 
 class Orders:
     """The tasks that were sent, and what the result backend says of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, url: str) -> None:
+        if url.startswith(SQL_SCHEMES):
+            # Celery publishes to a database through this transport, and cannot read results there.
+            transport = "potatoq.brokers.sql.kombu_transport:Transport"
+            shop.app.conf.update(broker_url=url, broker_transport=transport)
+            self.backend = Potatoq(broker=url, set_as_current=False).backend
+        else:
+            shop.app.conf.update(broker_url=url, result_backend=url)
+            self.backend = shop.app.backend
         self.ids = [shop.ship.delay(order).id for order in range(ORDERS)]
 
     def results(self) -> list[dict[str, Any]]:
-        return [shop.app.backend.get_task_meta(task_id) for task_id in self.ids]
+        return [self.backend.get_task_meta(task_id) for task_id in self.ids]
 
     def missing(self) -> list[int]:
         return [n for n, meta in enumerate(self.results()) if meta["result"] != f"order {n} shipped"]
@@ -46,20 +58,22 @@ class Orders:
 
 def main() -> int:
     options = parse_arguments()
+    # CELERY_BROKER_URL and its kin would point the producer at someone's real broker.
+    for variable in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[variable]
     with ExitStack() as stack:
         url = start_broker(options.broker, stack)
         settings = {"CELERY_BROKER_URL": url, "CELERY_RESULT_BACKEND": url}
-        os.environ.update(settings)
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = stack.enter_context(Processes(directory, settings))
         try:
-            return run(processes, options.worker, options.timeout)
+            return run(processes, url, options.worker, options.timeout)
         except TimeoutError as error:
             sys.exit(f"{processes.logs()}\n{error}")
 
 
-def run(processes: Processes, program: str, timeout: float) -> int:
-    orders = Orders()
+def run(processes: Processes, url: str, program: str, timeout: float) -> int:
+    orders = Orders(url)
     print(f"2. Real Celery {celery.__version__} sent {ORDERS} orders to an app that imports only celery.")
 
     print(f"3. Starting two workers: {program} -A examples.demo.shop worker -c {SLOTS}")
@@ -90,18 +104,21 @@ def start_broker(broker: str, stack: ExitStack) -> str:
         return broker
     ensure_installed(BROKERS[broker])
     server = stack.enter_context(BROKERS[broker]())
-    print(f"1. Started a throwaway {server.package} on port {server.port}.")
+    if isinstance(server, SqliteServer):
+        print("1. Using a throwaway SQLite file, and no server.")
+    else:
+        print(f"1. Started a throwaway {server.package} on port {server.port}.")
     return server.fresh_url()
 
 
 def reach(url: str) -> str:
     """Return the URL with its password masked, or exit if no server answers there."""
-    with kombu.Connection(url) as connection:
-        try:
-            connection.ensure_connection(max_retries=0)
-        except kombu.exceptions.OperationalError as error:
-            sys.exit(f"Cannot use {connection.as_uri()}: {error}\nLeave --broker out for a throwaway server.")
-        return str(connection.as_uri())
+    try:
+        with Potatoq(broker=url, set_as_current=False) as app:
+            app.broker.check()
+    except (ImproperlyConfigured, OperationalError) as error:
+        sys.exit(f"Cannot use {mask_passwords(url)}: {error}\nLeave --broker out to need no server.")
+    return mask_passwords(url)
 
 
 def start_worker(processes: Processes, program: str, name: str) -> Process:
@@ -121,13 +138,16 @@ def kill_if_busy(worker: Process, orders: Orders) -> list[int]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/demo", description=__doc__)
-    brokers = f"{', '.join(BROKERS)} for a throwaway server, or the redis:// URL of one of yours"
-    parser.add_argument("--broker", default="redis", help=f"{brokers} (default: %(default)s)")
+    brokers = f"{', '.join(BROKERS)} for a throwaway server, or the URL of one of yours"
+    parser.add_argument("--broker", help=f"{brokers} (default: sqlite, or redis for Celery's workers)")
     parser.add_argument("--worker", choices=["potatoq", "celery"], default="potatoq")
     parser.add_argument("--timeout", type=float, default=35, help="seconds to wait after the kill")
     options = parser.parse_args()
-    if options.broker not in BROKERS and not options.broker.startswith(("redis://", "rediss://")):
+    options.broker = options.broker or ("redis" if options.worker == "celery" else "sqlite")
+    if options.broker not in BROKERS and not options.broker.startswith(SCHEMES):
         parser.error(f"--broker takes {brokers}")
+    if options.worker == "celery" and options.broker.startswith(("sqlite", "postgres")):
+        parser.error("Celery's workers cannot consume from a SQL broker. Use --broker redis.")
     return options
 
 

@@ -85,11 +85,17 @@ class Publisher:
         """As `send`, over a Kombu connection or inside the transaction of a database connection."""
         if hasattr(connection, "as_uri"):
             return self._through(connection).send(*call)
+        with self.joining(connection):
+            return self.send(*call)
+
+    @contextmanager
+    def joining(self, connection: Any) -> Iterator[None]:
+        """Publish inside the open transaction of a database connection."""
         # Whatever held the message back would publish it outside the transaction.
         gathering, outbox = _gathering.set(None), open_outbox.set(None)
         try:
             with self.broker.joining(connection):
-                return self.send(*call)
+                yield
         finally:
             open_outbox.reset(outbox)
             _gathering.reset(gathering)

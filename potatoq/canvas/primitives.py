@@ -72,6 +72,10 @@ class Workflow(Signature):
         app = self.app
         if app.conf.task_always_eager:
             return self.apply(args, kwargs, **options)
+        if (connection := options.get("connection")) is not None and not hasattr(connection, "as_uri"):
+            del options["connection"]
+            with app.publisher.joining(connection):  # a database's, not Kombu's: the bookkeeping joins too
+                return Workflow.apply_async(self, args, kwargs, **options)
         now = {name: options.pop(name) for name in _LOCAL_OPTIONS if name in options}
         flow = self._called_with(args, kwargs, options).flow(app)
         return sending.send(flow, app, options.get("task_id"), **now) if flow else None
