@@ -62,6 +62,11 @@ def flow_of_rest(rest: list[Any] | None, app: Any) -> Flow:
     return [step for sig in reversed(rest or ()) for step in flow_of(sig, app)]
 
 
+def gathering_task(app: Any) -> Signature:
+    """Return a step that turns the fork before it into one value."""
+    return Signature("celery.accumulate", kwargs={"index": 0}, app=app)
+
+
 def tasks_in(flow: Flow) -> Iterator[Signature]:
     for step in flow:
         if isinstance(step, Fork):
@@ -158,6 +163,7 @@ def assign_ids(flow: Flow, final_id: str | None = None) -> None:
 
 def store_results(flow: Flow, app: Any) -> None:
     """Have a result stored for each member of a chord, and for each task where nobody said otherwise."""
+    reply_to = app.thread_oid  # a backend that sends results back must not send them to a worker
     is_opt_in = app.conf.task_ignore_result and not app.conf.is_explicit("task_ignore_result")
 
     @cache
@@ -169,7 +175,9 @@ def store_results(flow: Flow, app: Any) -> None:
             is_last = step is flow[-1]
             if isinstance(step, Fork):
                 step.each(partial(visit, is_awaited=is_awaited or not is_last))
-            elif is_awaited and is_last:
+                continue
+            step["options"].setdefault("reply_to", reply_to)
+            if is_awaited and is_last:
                 step["options"]["ignore_result"] = False
             elif is_opt_in and is_left_open(step.known_task):
                 step["options"].setdefault("ignore_result", False)

@@ -19,6 +19,7 @@ from potatoq.canvas.flow import (
     derived_id,
     feed,
     flow_of,
+    gathering_task,
     result_of,
     store_results,
 )
@@ -273,7 +274,15 @@ def _member_flows(tasks: Iterable[Signature], app: Any) -> Iterator[Flow]:
         if isinstance(task, group) and isinstance(flow[0], Fork) and len(flow) == 1:
             yield from flow[0].members  # a group in a group is spliced in
         elif flow:
-            yield flow
+            yield _with_a_last_task(flow, app)
+
+
+def _with_a_last_task(flow: Flow, app: Any) -> Flow:
+    """A member that ends in an empty group would give a chord nothing to count."""
+    last = flow[-1]
+    if isinstance(last, Fork) and not last.members:
+        flow.append(gathering_task(app).set(task_id=last.id and derived_id(last.id)))
+    return flow
 
 
 @Signature.register_type()

@@ -5,7 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from potatoq.canvas import eager, wire
-from potatoq.canvas.flow import Flow, Fork, configure, derived_id, flow_of, flow_of_rest, tasks_in
+from potatoq.canvas.flow import (
+    Flow,
+    Fork,
+    configure,
+    derived_id,
+    flow_of,
+    flow_of_rest,
+    gathering_task,
+    tasks_in,
+)
 from potatoq.canvas.signatures import Signature, as_signature, signature
 from potatoq.canvas.stamping import merge_stamps, stamps_of
 from potatoq.exceptions import ImproperlyConfigured
@@ -27,7 +36,7 @@ def replace_task(task: Any, sig: Any) -> Any:
         configure(flow, {"root_id": request.root_id}, app)
         flow += flow_of_rest(request.chain, app)
     for step in tasks_in(flow):
-        step.set(replaced_task_nesting=(request.replaced_task_nesting or 0) + 1)
+        step.set(replaced_task_nesting=(request.replaced_task_nesting or 0) + 1, reply_to=request.reply_to)
         if request.stamps:
             step.set(**merge_stamps(stamps_of(step["options"]), request.stamps))
     only = flow[0] if len(flow) == 1 else signature(wire.whole(flow), app=app)
@@ -79,7 +88,7 @@ def _final_task(flow: Flow, task: Any) -> Signature:
     """Return the task that gives the flow's value. A last group gets one that gathers its values."""
     last = flow[-1]
     if isinstance(last, Fork):
-        last = Signature("celery.accumulate", kwargs={"index": 0}, app=task.app, route_name=task.name)
+        last = gathering_task(task.app).set(route_name=task.name)
         arrival = task.request.delivery_info or {}
         if arrival.get("exchange") == "" and arrival.get("routing_key"):
             last.set(queue=arrival["routing_key"])  # which has a worker, as the default queue may not

@@ -188,6 +188,7 @@ class Signature(dict[str, Any]):
         """Fix the ids now, and return the result that sending will return."""
         place = {"group_id": group_id, "group_index": group_index, "chord": chord}
         self["options"].update(self._options_with({**place, "root_id": root_id, "parent_id": parent_id}))
+        self["options"].setdefault("reply_to", self.app.thread_oid)
         self.fix_ids(_id)
         return self.frozen_result()
 

@@ -18,6 +18,7 @@ WORKFLOWS = {
     "empty group in a chain": (lambda t: chain(t.echo.s(1), group(), t.add.s(1)), 2),
     "chord": (lambda t: chord([t.echo.s(n) for n in range(12)], t.echo.s()), list(range(12))),
     "empty header": (lambda t: chord([], t.echo.s()), []),
+    "member with no tasks": (lambda t: chord([t.add.chunks([], 2)], t.echo.s()), [[]]),
     "groups in a row": (
         lambda t: t.echo.s(1) | group(t.add.s(1), t.add.s(2)) | group(t.total.s(), t.echo.s()),
         [5, [2, 3]],
@@ -83,6 +84,13 @@ def test_each_result_has_the_step_before_as_its_parent(t):
 def test_steps_know_their_root_and_parent(t):
     result = (t.echo.s(1) | t.echo.s() | group(t.look.s(at="root_id"), t.look.s(at="parent_id"))).delay()
     assert result.get(timeout=30) == [result.parent.parent.id, result.parent.id]
+
+
+def test_every_step_replies_to_the_client(t):
+    workflow = (
+        t.echo.s(1) | t.become.si(t.look.si(at="reply_to")) | group(t.echo.s(), t.look.s(at="reply_to"))
+    )
+    assert workflow.delay().get(timeout=30) == [t.app.thread_oid] * 2
 
 
 def test_callbacks_get_the_value_once(t):
