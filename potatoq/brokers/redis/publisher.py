@@ -43,6 +43,8 @@ class Publisher:
             try:
                 link = self._pool.take(deadline)
                 try:
+                    if len(batch) == 1 and self._push_if_plain(link, batch[0]):
+                        return owners
                     if unsent is None:
                         unsent = self.route(link, batch)
                     while unsent:
@@ -98,6 +100,16 @@ class Publisher:
             else:
                 plan.command("LPUSH", self._layout.queue(queue).lists[list_index], raw)
         return None
+
+    def _push_if_plain(self, link: Link, outgoing: Outgoing) -> bool:
+        """The short way for the usual `.delay()`: one message, straight to a queue's list."""
+        message, route = outgoing.message, outgoing.route
+        if route.exchange or outgoing.due or outgoing.unique or message.rank or self._replicas:
+            return False
+        lists = self._layout.queue(self.router.resolve(link, route)[0]).lists
+        key = lists[self._layout.list_index(message.properties.get("priority"))]
+        link.call(b"LPUSH", key, envelope.pack(message, "", route.routing_key))
+        return True
 
     def _send(self, link: Link, batch: list[Routed], owners: dict[str, str]) -> None:
         pushes: dict[bytes, list[bytes]] = {}
