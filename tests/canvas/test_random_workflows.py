@@ -17,6 +17,14 @@ def test_on_a_worker(t):
     assert {seed: outcome(lambda result=result: result) for seed, result in results.items()} == EXPECTED
 
 
+def test_on_postgres(postgres_url, make_tasks):
+    builder = Builder(make_tasks(broker=postgres_url).app, canvas)
+    results = {seed: builder.build(NODES[seed]).delay() for seed in range(15)}
+    assert {
+        seed: outcome(lambda result=result: result) for seed, result in results.items()
+    }.items() <= EXPECTED.items()
+
+
 def test_in_eager_mode(idle):
     builder = Builder(idle.app, canvas)
     outcomes = {seed: outcome(builder.build(node).apply) for seed, node in NODES.items()}
