@@ -155,7 +155,7 @@ def _instantiate(kind: type[BaseException], arguments: Any) -> BaseException:
         # Its constructor takes other arguments than it stores. The class still matters to `except`.
         stand_in = Exception(f"{kind}({arguments})")
         try:
-            bare = kind.__new__(_unconstructed(kind))
+            bare = kind.__new__(_unconstructed(kind))  # type: ignore[arg-type]  # mypy thinks it unhashable
             bare.args = tuple(arguments)
             str(bare), repr(bare)
         except Exception:
