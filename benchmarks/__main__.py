@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.contestants import Contestant
 from benchmarks.experiments import FULL, QUICK, Experiment, Figures, Scale
-from benchmarks.rows import ROWS, Row
+from benchmarks.rows import QUICK_ROWS, ROWS, Row
 from benchmarks.trial import BenchmarkError
 from tests.support.install import ensure_installed
 from tests.support.servers import SERVERS
@@ -22,7 +22,8 @@ def main() -> None:
     options = parse_arguments()
     scale = QUICK if options.quick else FULL
     scale = replace(scale, rounds=options.rounds or scale.rounds)
-    fields = {ROWS[name]: choose(ROWS[name], options) for name in options.rows or ROWS}
+    names = options.rows or list(QUICK_ROWS if options.quick else ROWS)
+    fields = {ROWS[name]: choose(ROWS[name], options) for name in names}
     runs = list(dict.fromkeys((row.experiment, each) for row, field in fields.items() for each in field))
     if not runs:
         sys.exit("None of those contestants takes part in those rows.")

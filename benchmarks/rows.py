@@ -165,3 +165,6 @@ ROWS = {
     ),
     "beat-burst": Row("Beat: 10,000 entries due at once", "tasks/s", beat_burst, "sent_per_second", BEATS),
 }
+
+# What --quick runs when no row is named: these fit in a minute.
+QUICK_ROWS = ("drain", "results", "batched", "delay", "group", "latency", "memory", "import", "start")
