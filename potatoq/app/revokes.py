@@ -8,6 +8,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from kombu.exceptions import ContentDisallowed, DecodeError
+
 from potatoq import states
 from potatoq.exceptions import BackendError
 from potatoq.protocol.message import UnreadableMessage
@@ -40,11 +42,7 @@ def store_revoked_ids(app: Potatoq, task_ids: list[str]) -> None:
             ended.add(broker.decode(entry.raw).task_id)
     wait = max(entry.due for entry in delayed) - broker.state.now()
     broker.state.revoke(ended, retention + max(wait, 0))
-    try:
-        for task_id in ended:
-            app.backend.mark_as_revoked(task_id, "revoked")
-    except BackendError as error:
-        logger.warning("The revoke holds, and a worker will record it: %s", error)
+    mark_unstarted_as_revoked(app, list(ended))
 
 
 def mark_unstarted_as_revoked(app: Potatoq, task_ids: list[str]) -> None:
@@ -54,7 +52,7 @@ def mark_unstarted_as_revoked(app: Potatoq, task_ids: list[str]) -> None:
         for task_id, record in records.items():
             if record["status"] in states.UNREADY_STATES - {states.STARTED}:
                 app.backend.mark_as_revoked(task_id, "revoked")
-    except BackendError as error:
+    except (BackendError, ContentDisallowed, DecodeError) as error:
         logger.warning("The revoke holds, and a worker will record it: %s", error)
 
 

@@ -1,4 +1,4 @@
-"""Celery's remote control: commands, their replies, and the keys under which revokes are stored."""
+"""Celery's remote control: commands and their replies."""
 
 from __future__ import annotations
 

@@ -97,6 +97,16 @@ def test_a_delayed_task_is_listed_until_it_is_revoked(either):
         result.get(60)
 
 
+def test_a_revoke_marks_only_tasks_that_have_not_started(either):
+    queued, elsewhere = either.send("add", 1, 2, queue="unserved"), either.app.AsyncResult(new_id())
+    either.app.backend.mark_as_started(elsewhere.id)
+    with either.holding() as here:
+        until(lambda: either.ask("active"))
+        either.tell("revoke", [queued, elsewhere, here])
+        assert (queued.state, elsewhere.state, here.state) == ("REVOKED", "STARTED", "PENDING")
+    assert here.get(60)
+
+
 def test_a_running_task_can_be_terminated(either):
     with either.holding() as result:
         until(lambda: either.ask("active"))

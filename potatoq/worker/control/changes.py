@@ -30,12 +30,13 @@ def revoke(state: State, task_id: Any, terminate: bool = False, signal: Any = No
     task_ids, number = listed_ids(task_id), signal_named(signal)
     store_revoked_ids(state.app, task_ids)  # a Celery client has stored nothing
     state.consumer.steering.amend()
-    running = {fields["id"] for fields, _run in holdings.active(state.consumer)}
-    mark_unstarted_as_revoked(state.app, [task_id for task_id in task_ids if task_id not in running])
     logger.info("Tasks flagged as revoked: %s", printable(", ".join(task_ids)))
+    running = {run.task_id for _seat, run in state.consumer.running()}
+    terminated = state.consumer.terminate(set(task_ids), number) if terminate else []
+    mark_unstarted_as_revoked(state.app, [each for each in task_ids if each not in running])
     if not terminate:
         return ok(f"tasks {set(task_ids)} flagged as revoked")
-    return ok(f"terminate: {', '.join(state.consumer.terminate(set(task_ids), number)) or 'tasks unknown'}")
+    return ok(f"terminate: {', '.join(terminated) or 'tasks unknown'}")
 
 
 @control_command(args=[("signal", str)], variadic="task_id", signature="<signal> [id ...]")

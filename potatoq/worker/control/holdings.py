@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from potatoq.brokers.contract import Capability
 from potatoq.protocol.message import UnreadableMessage
 from potatoq.protocol.tasks import header_fields
 from potatoq.worker.board import BEGUN, LAST
@@ -50,11 +49,9 @@ def reserved(worker: Supervisor) -> Iterator[Fields]:
 
 def delayed(worker: Supervisor, queues: list[str]) -> Iterator[tuple[float, Fields]]:
     """Yield the due time and fields of the tasks that are due soonest."""
-    broker = worker.app.broker
-    if queues and Capability.LIST_DELAYED in broker.capabilities:
-        for entry in broker.inspection.delayed(queues, MAX_SCHEDULED):
-            if fields := fields_of(worker, entry.raw):
-                yield entry.due, fields
+    for entry in worker.app.broker.inspection.delayed(queues, MAX_SCHEDULED) if queues else ():
+        if fields := fields_of(worker, entry.raw):
+            yield entry.due, fields
 
 
 def fields_of(worker: Supervisor, raw: bytes) -> Fields | None:

@@ -11,6 +11,8 @@ from typing import Any
 from kombu.utils.url import url_to_parts
 
 from potatoq.app.revokes import listed_ids, store_revoked_ids
+from potatoq.brokers.contract import Capability
+from potatoq.brokers.values import UniqueKey
 from potatoq.protocol.failures import safe_repr
 from potatoq.protocol.ids import new_id
 from potatoq.protocol.stamps import STAMP_PREFIX
@@ -80,10 +82,15 @@ def query_task(state: State, ids: Any, **_: Any) -> Any:
 
 def _queues_to_speak_for(state: State) -> list[str]:
     """Delayed tasks belong to no worker, so for each request the first to ask reports a queue's."""
-    ticket, speaker = state.command.ticket, new_id()
-    names = [name for crew in state.consumer.crews for name in list(crew.queues)]
-    lead = state.app.broker.state.lead
-    return [name for name in names if lead(f"answer:{ticket}:{name}", speaker, _ANSWER_SECONDS)]
+    broker, speaker = state.app.broker, new_id()
+    if Capability.LIST_DELAYED not in broker.capabilities:
+        return []
+
+    def is_first(queue: str) -> bool:
+        turn = UniqueKey(f"answer:{state.command.ticket}:{queue}", _ANSWER_SECONDS)
+        return broker.state.reserve(turn, speaker) == speaker
+
+    return [name for crew in state.consumer.crews for name in list(crew.queues) if is_first(name)]
 
 
 @inspect_command(alias="dump_revoked")
