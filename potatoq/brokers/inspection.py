@@ -25,6 +25,14 @@ class Delayed:
     raw: bytes
 
 
+class HoldLimit(NamedTuple):
+    """How long a Celery worker can hold a delayed message, and what happens after that."""
+
+    name: str
+    seconds: float
+    consequence: str
+
+
 class Inspection(ABC):
     @abstractmethod
     def queues(self) -> list[str]:
@@ -56,6 +64,17 @@ class Inspection(ABC):
         These are the delayed and the throttled ones, and those under expired leases. Return how
         many moved.
         """
+
+    def rescue(self, queues: Collection[str], overdue_only: bool, dry_run: bool) -> Iterator[int]:
+        """Put back what Celery workers have not acknowledged, and yield the size of each batch.
+
+        Most brokers do that by themselves when a worker dies. The cost grows with what Celery holds.
+        """
+        return iter(())
+
+    def celerys_hold_limit(self) -> HoldLimit | None:
+        """Return None if Celery's workers cannot consume from this broker."""
+        return None
 
 
 class FailureGroup(NamedTuple):

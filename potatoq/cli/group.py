@@ -25,6 +25,7 @@ COMMANDS = {
     "db": "potatoq.cli.db:db",
     "failed": "potatoq.cli.failed:failed",
     "inspect": "potatoq.cli.control:inspect",
+    "migrate": "potatoq.cli.migrate:migrate",
     "purge": "potatoq.cli.queue:purge",
     "queue": "potatoq.cli.queue:queue",
     "report": "potatoq.cli.check:report",

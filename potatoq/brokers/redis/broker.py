@@ -24,9 +24,9 @@ class RedisBroker(Broker):
         self.store_id = store.server.store_id
         self.state = RedisState(store, publisher)
         self.broadcast = RedisBroadcast(store, publisher.router)
-        self.inspection = RedisInspection(store)
-        self.dead_letters = RedisDeadLetters(store, publisher)
         self.unacked = Unacked(store, publisher.router)
+        self.inspection = RedisInspection(store, self.unacked)
+        self.dead_letters = RedisDeadLetters(store, publisher)
 
     def check(self) -> list[str]:
         return health.check(self._store)

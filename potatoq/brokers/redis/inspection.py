@@ -1,16 +1,18 @@
 """Counting, listing and moving the messages of a queue."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from potatoq.brokers.inspection import Delayed, Inspection, QueueDepth
+from potatoq.brokers.inspection import Delayed, HoldLimit, Inspection, QueueDepth
 from potatoq.brokers.redis.layout import label
 from potatoq.brokers.redis.plan import BATCH, Plan, batches
 from potatoq.brokers.redis.store import Store
+from potatoq.brokers.redis.unacked import Unacked
 from potatoq.brokers.redis.upkeep import recover_inboxes
 
 
 class RedisInspection(Inspection):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, unacked: Unacked) -> None:
+        self._unacked = unacked
         self._store = store
         self._layout = store.layout
 
@@ -72,6 +74,13 @@ class RedisInspection(Inspection):
                 break
             total += moved
         return total
+
+    def rescue(self, queues: Collection[str], overdue_only: bool, dry_run: bool) -> Iterator[int]:
+        return self._unacked.rescue(queues, self._unacked.visibility_timeout if overdue_only else 0, dry_run)
+
+    def celerys_hold_limit(self) -> HoldLimit:
+        consequence = "is delivered again whenever that time passes, and so runs more than once"
+        return HoldLimit("visibility timeout", self._unacked.visibility_timeout, consequence)
 
     def _inboxes(self, queue: str) -> list[tuple[bytes, ...]]:
         consumers = self._store.server.call("ZRANGE", self._layout.queue(queue).inboxes, 0, -1)

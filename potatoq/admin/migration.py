@@ -1,0 +1,144 @@
+"""Where a migration stands, and the two ways of moving messages between Celery and Potatoq."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from potatoq.admin import queues as queue_admin
+from potatoq.admin import workers
+from potatoq.brokers.contract import Capability
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.brokers.contract import Broker
+    from potatoq.brokers.inspection import QueueDepth
+
+_BATCH = 500
+_MOST_LISTED = 10_000
+
+
+class Stage(StrEnum):
+    UNSERVED = "no workers"
+    CELERY = "Celery"
+    MIXED = "mixed"
+    POTATOQ = "Potatoq"
+
+
+@dataclass(frozen=True)
+class QueueState:
+    name: str
+    celery_workers: tuple[str, ...]
+    potatoq_workers: tuple[str, ...]
+    depth: QueueDepth
+    held_by_celery: int  # taken by a Celery worker, alive or dead, and not acknowledged
+
+    @property
+    def stage(self) -> Stage:
+        if self.potatoq_workers:
+            return Stage.MIXED if self.celery_workers else Stage.POTATOQ
+        return Stage.CELERY if self.celery_workers else Stage.UNSERVED
+
+    @property
+    def waiting_in_potatoq(self) -> int:
+        return (self.depth.delayed or 0) + (self.depth.throttled or 0)
+
+
+@dataclass(frozen=True)
+class Advice:
+    safe: bool
+    text: str
+
+
+def survey(app: Potatoq, only: Sequence[str] | None = None, timeout: float = 1.0) -> list[QueueState]:
+    """Describe the named queues, or all that the app, the broker or a worker knows."""
+    inspection, found = app.broker.inspection, workers.answering(app, timeout)
+    consumed = (queue for worker in found for queue in worker.queues)
+    names = sorted({*app.amqp.queues, *inspection.queues(), *consumed}) if only is None else only
+    return [
+        QueueState(
+            name,
+            tuple(worker.name for worker in found if name in worker.queues and not worker.is_potatoq),
+            tuple(worker.name for worker in found if name in worker.queues and worker.is_potatoq),
+            inspection.depth(name),
+            sum(inspection.rescue([name], overdue_only=False, dry_run=True)),
+        )
+        for name in names
+    ]
+
+
+def next_step(queue: QueueState) -> Advice:
+    """Say what to do next with a queue, and whether anything has to be put right first."""
+    if queue.held_by_celery and not queue.celery_workers:
+        return Advice(
+            False,
+            f"{queue.held_by_celery} messages are held by Celery workers that do not answer. "
+            "Once those have exited, run `potatoq migrate rescue --force`.",
+        )
+    if (queue.waiting_in_potatoq or queue.depth.running) and not queue.potatoq_workers:
+        return Advice(
+            False,
+            "Some messages wait where only Potatoq looks, and no Potatoq worker answers. "
+            "Start one, or run `potatoq migrate rollback`.",
+        )
+    if queue.stage is Stage.UNSERVED:
+        return Advice(not queue.depth.ready, "No worker answers for this queue. Start one.")
+    return Advice(True, _NEXT_STEPS[queue.stage])
+
+
+_NEXT_STEPS = {
+    Stage.CELERY: "Start a Potatoq worker beside Celery's.",
+    Stage.MIXED: "Stop Celery's workers with SIGTERM, and let them exit. Until then, limits, unique keys "
+    "and pauses bind only Potatoq's.",
+    Stage.POTATOQ: "Switch beat, and then the producers.",
+}
+
+
+def roll_back(broker: Broker, queue: str) -> Iterator[int]:
+    """Return to Celery all that only Potatoq can see, and yield the size of each batch."""
+    depth = broker.inspection.depth(queue)
+    # Bounded, since a Potatoq worker that did not answer would park each message again.
+    left = depth.ready + sum(count or 0 for count in (depth.running, depth.delayed, depth.throttled))
+    while left > 0 and (moved := broker.inspection.hand_back(queue, min(left, _BATCH))):
+        left -= moved
+        yield moved
+
+
+def rollback_warnings(broker: Broker, queues: Sequence[QueueState]) -> Iterator[str]:
+    """Say what Celery will do worse with what it gets back, and what it will not get at all."""
+    if (far := _far_etas(broker, queues)) is not None:
+        yield far
+    if letters := sum(broker.dead_letters.counts().values()):
+        yield (
+            f"{letters} dead letters stay in the broker. `potatoq failed retry` still sends them to "
+            "Celery's workers."
+        )
+    if revokes := len(broker.state.revoked(_MOST_LISTED)):
+        yield (
+            f"Celery does not read the {_at_least(revokes)} stored revokes: a revoked task that is still "
+            "queued will run. Let a Potatoq worker reach those tasks first, or revoke them again on Celery."
+        )
+    if paused := queue_admin.paused(broker) & {queue.name for queue in queues}:
+        yield f"Celery does not see the pause of {', '.join(sorted(paused))}."
+
+
+def _far_etas(broker: Broker, queues: Sequence[QueueState]) -> str | None:
+    limit = broker.inspection.celerys_hold_limit()
+    if limit is None or not any(queue.depth.delayed for queue in queues):
+        return None
+    which = "Any delayed task that is due later than that"
+    if Capability.LIST_DELAYED in broker.capabilities:
+        horizon = broker.state.now() + limit.seconds
+        listed = broker.inspection.delayed([queue.name for queue in queues], _MOST_LISTED)
+        near = sum(delayed.due <= horizon for delayed in listed)
+        far = sum(queue.depth.delayed or 0 for queue in queues) - near
+        if far <= 0:
+            return None
+        which = f"{'Up to ' if near == _MOST_LISTED else ''}{far} delayed tasks are due later than that. Each"
+    return f"Celery's {limit.name} is {limit.seconds:g} s. {which} {limit.consequence}."
+
+
+def _at_least(count: int) -> str:
+    return f"{count} or more" if count == _MOST_LISTED else str(count)

@@ -1,0 +1,79 @@
+import time
+
+from potatoq import Potatoq
+from potatoq.admin.migration import QueueState, next_step
+from potatoq.brokers.inspection import QueueDepth
+from tests.support.commands import invoke
+from tests.support.wait import until
+
+PATIENT = "--timeout", "3"
+
+
+def test_rescue_takes_young_messages_only_with_force_and_only_from_dead_workers(shop, redis_client):
+    worker = shop.worker("celery", "old")
+    shop.app.send_task("shop.work", ["held"], countdown=3600)
+    until(lambda: redis_client.hlen("unacked"))
+    assert (
+        "First stop old@test"
+        in invoke(shop.app, "migrate", "rescue", "--force", *PATIENT, exit_code=1).output
+    )
+    worker.kill()
+
+    assert "migrate rescue --force" in invoke(shop.app, "migrate", "status", exit_code=1).output
+    assert "add --force" in invoke(shop.app, "migrate", "rescue").output
+    assert "Would put back 1 message" in invoke(shop.app, "migrate", "rescue", "--force", "--dry-run").output
+    assert redis_client.llen("celery") == 0
+    assert "Put back 1 message" in invoke(shop.app, "migrate", "rescue", "--force").output
+    assert "Put back 0 messages" in invoke(shop.app, "migrate", "rescue", "--force").output
+    assert (redis_client.llen("celery"), redis_client.hlen("unacked")) == (1, 0)
+
+
+def test_rollback_returns_delayed_tasks_as_they_came_and_warns_of_what_celery_lacks(shop, redis_client):
+    for countdown in (600, 7200):
+        shop.app.send_task("shop.work", ["later"], countdown=countdown)
+    sent = set(redis_client.lrange("celery", 0, -1))
+    shop.app.send_task("shop.unknown")
+    shop.app.broker.state.revoke(["some-id"], 600)
+    worker = shop.worker("potatoq", "new")
+    until(lambda: shop.app.broker.dead_letters.counts())
+    assert "First stop new@test" in invoke(shop.app, "migrate", "rollback", *PATIENT, exit_code=1).output
+    worker.stop()
+
+    assert "migrate rollback" in invoke(shop.app, "migrate", "status", exit_code=1).output
+    rehearsal = invoke(shop.app, "migrate", "rollback", "--dry-run").output
+    for expected in ("would return 2", "3600 s. 1 delayed tasks", "1 dead letters", "1 stored revokes"):
+        assert expected in rehearsal
+    assert redis_client.llen("celery") == 0
+    assert "returned 2 messages" in invoke(shop.app, "migrate", "rollback").output
+    assert "returned 0 messages" in invoke(shop.app, "migrate", "rollback").output
+    assert set(redis_client.lrange("celery", 0, -1)) == sent
+
+
+def test_rollback_waits_for_a_dead_workers_lease_and_then_returns_its_task(shop, redis_client):
+    shop.app.conf.task_lease_seconds = 3
+    shop.app.send_task("shop.work", ["held"])
+    lane = shop.app.broker.consumer("dead").lane()
+    lane.queues = ["celery"]
+    lane.turn([], ["dead:1"])
+    expires = time.time() + 3
+    until(lambda: time.time() > expires)
+    assert "returned 1 message" in invoke(shop.app, "migrate", "rollback").output
+    assert redis_client.llen("celery") == 1
+
+
+def test_rollback_fails_while_a_lease_still_holds(shop):
+    shop.app.send_task("shop.work", ["held"])
+    lane = shop.app.broker.consumer("silent").lane()
+    lane.queues = ["celery"]
+    lane.turn([], ["silent:1"])
+    assert "1 lease had not expired" in invoke(shop.app, "migrate", "rollback", exit_code=1).output
+
+
+def test_rollback_is_refused_on_a_broker_that_celery_cannot_read():
+    app = Potatoq("alone", broker="memory://rollback", set_as_current=False)
+    assert "cannot read this broker" in invoke(app, "migrate", "rollback", exit_code=1).output
+
+
+def test_a_backlog_with_no_worker_is_not_safe_and_an_empty_queue_is():
+    assert not next_step(QueueState("q", (), (), QueueDepth(5, 0, 0, 0), 0)).safe
+    assert next_step(QueueState("q", (), (), QueueDepth(0, 0, 0, 0), 0)).safe

@@ -1,0 +1,64 @@
+"""The steps of docs/migration/index.md, there and back, under load."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from tests.support.commands import invoke
+from tests.support.wait import happens, until
+
+
+@pytest.fixture(params=["redis"])
+def broker_url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+def wait_for_stage(shop, stage):
+    def is_there():
+        output = shop.processes.run(
+            "potatoq", "-A", "shop", "migrate", "status", "--json", check=False
+        ).stdout
+        (queue,) = json.loads(output)["queues"]
+        return queue["stage"] == stage and queue["next"]["safe"]
+
+    until(is_there, 60, f"the stage {stage}")
+
+
+@pytest.mark.timeout(400)
+def test_no_task_is_lost_or_repeated_from_celery_to_potatoq_and_back(shop):
+    old_worker, old_beat, old_producer = shop.worker("celery", "old"), shop.beat("celery"), shop.producer("x")
+    shop.wait_for_more("ran", "tick", "celery")
+    wait_for_stage(shop, "Celery")
+
+    new_worker = shop.worker("potatoq", "new")
+    wait_for_stage(shop, "mixed")
+    shop.wait_for_more("ran", "chord", "potatoq")
+    assert old_worker.stop() == 0
+    wait_for_stage(shop, "Potatoq")
+
+    old_beat.stop()
+    new_beat = shop.beat("potatoq")
+    shop.wait_for_more("sent", "tick", "potatoq")
+    new_producer = shop.producer("y", "potatoq", "run", "--")
+    shop.stop_producer("x", old_producer)
+    shop.wait_for_more("ran", "delayed-y", "potatoq")
+
+    old_producer = shop.producer("z")
+    shop.stop_producer("y", new_producer)
+    assert new_beat.stop() == 0
+    for file in shop.directory.glob("celerybeat-schedule*"):
+        file.unlink()
+    old_beat = shop.beat("celery")
+    shop.worker("celery", "back")
+    assert new_worker.stop() == 0
+    invoke(shop.app, "migrate", "rollback")
+    wait_for_stage(shop, "Celery")
+    shop.wait_for_more("sent", "tick", "celery")
+
+    old_beat.stop()
+    shop.stop_producer("z", old_producer)
+    happens(lambda: set(shop.keys("sent")) <= set(shop.keys("ran")), 60)
+    ran = Counter(shop.keys("ran"))
+    assert [key for key in shop.keys("sent") if key not in ran] == []
+    assert [key for key, count in ran.items() if count > 1] == []
