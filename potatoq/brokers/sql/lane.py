@@ -52,8 +52,19 @@ class SqlLane(Lane):
     def turn(
         self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
     ) -> tuple[list[bool], list[Delivery]]:
-        if self._rotation.queues != self.queues:
-            self._rotation = Rotation(self.queues)
+        if len(self.queues) == 1 and tokens:
+            deliveries = self._claim(settlements, list(self.queues), tokens)
+        else:
+            deliveries = self._rotate(settlements, tokens, woken_by)
+        held = [settlement.delivery.token in self._finished for settlement in settlements]
+        self._finished.clear()
+        return held, deliveries
+
+    def _rotate(
+        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str]
+    ) -> list[Delivery]:
+        if self._rotation.queues != (wanted := list(self.queues)):
+            self._rotation = Rotation(wanted)
         unsettled, deliveries = settlements, []
         for queues in self._rotation.attempts(woken_by) if tokens else ():
             deliveries = self._claim(unsettled, list(queues), tokens)
@@ -63,9 +74,7 @@ class SqlLane(Lane):
                 break
         if unsettled:
             self._trip(unsettled, [])
-        held = [settlement.delivery.token in self._finished for settlement in settlements]
-        self._finished.clear()
-        return held, deliveries
+        return deliveries
 
     def _claim(
         self, settlements: Sequence[Settlement], queues: list[str], tokens: Sequence[str]

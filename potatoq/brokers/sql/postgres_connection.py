@@ -6,19 +6,36 @@ statement. Here a list of statements is one write and one read, and always ends 
 
 from __future__ import annotations
 
+import json
 import select
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import psycopg
-from psycopg.adapt import PyFormat, Transformer
+from psycopg.adapt import Transformer
 from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
 from potatoq.brokers.sql.statements import Row, unescape_rows
 
 Statement = tuple[bytes, Sequence[Any]]  # with $1, $2... and their values
+
+_INFERRED, _BOOL, _BYTEA, _INT8, _FLOAT8 = 0, 16, 17, 20, 701  # PostgreSQL's numbers for its types
+
+
+def _dump(value: Any) -> tuple[bytes | None, int, Format]:
+    """Return a parameter's bytes, type and format. Text has been escaped to printable ASCII."""
+    if isinstance(value, str):
+        return value.encode(), _INFERRED, Format.TEXT
+    if isinstance(value, bytes):
+        return value, _BYTEA, Format.BINARY
+    if isinstance(value, list):  # an array quotes such text just as JSON does
+        return f"{{{json.dumps(value)[1:-1]}}}".encode(), _INFERRED, Format.TEXT
+    if value is None:
+        return None, _INFERRED, Format.TEXT
+    kind = _BOOL if isinstance(value, bool) else _INT8 if isinstance(value, int) else _FLOAT8
+    return str(value).encode(), kind, Format.TEXT
 
 
 class PostgresConnection:
@@ -33,10 +50,10 @@ class PostgresConnection:
 
     def exchange(self, statements: Sequence[Statement], deadline: float) -> list[list[Row]]:
         """Send the statements, which are one transaction unless one is open, and return their rows."""
-        libpq, adapter = self._libpq, self._adapter
+        libpq = self._libpq
         for text, values in statements:
-            dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
-            libpq.send_query_params(text, dumped, adapter.types, adapter.formats, Format.BINARY)
+            dumped, types, formats = zip(*map(_dump, values), strict=True) if values else ((), (), ())
+            libpq.send_query_params(text, dumped, types, formats, Format.BINARY)
         libpq.pipeline_sync()
         while libpq.flush():
             self._await(select.POLLIN | select.POLLOUT, deadline)

@@ -31,7 +31,7 @@ T = TypeVar("T")
 IN_MEMORY = ":memory:"
 OLDEST_SQLITE = (3, 35)  # the first with RETURNING
 # SQLite's own waiting backs off to 100 ms, at which a busy worker can starve everyone else.
-LOCK_RETRY_SECONDS = 0.003
+LOCK_RETRY_SECONDS = 0.001
 LONGEST_NAP_SECONDS = 0.02
 
 
@@ -136,9 +136,12 @@ class SqliteDatabase(Database):
             _databases.add(self)
 
     def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
+        timeout = timeout or self.options.timeout
         writes = not _READS.issuperset([name for name, _ in steps])
-        connection, cursor = self._begin(writes, timeout or self.options.timeout)
+        connection, cursor = self._begin(writes, timeout)
         try:
+            if not writes:  # a reader waits only while another process recovers the log
+                return self._patiently(lambda: cursor.run(steps), time.monotonic() + timeout)
             rows = cursor.run(steps)
             connection.commit()
         except sqlite3.Error as error:
@@ -188,20 +191,20 @@ class SqliteDatabase(Database):
             except sqlite3.Error as error:
                 if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise self._explain(error) from error
+            time.sleep(LOCK_RETRY_SECONDS)
 
     def _connect(self) -> tuple[sqlite3.Connection, _Cursor]:
-        connection = sqlite3.connect(
-            self.path, timeout=LOCK_RETRY_SECONDS, isolation_level=None, check_same_thread=False
-        )
+        connection = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             cursor = _Cursor(connection)
+            connection.execute("PRAGMA page_size = 8192")  # for a new file: fewer pages to write per task
             installed = schema.installed_version(cursor)
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute(f"PRAGMA synchronous = {'FULL' if self.options.fsync else 'NORMAL'}")
             connection.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
             connection.execute("PRAGMA temp_store = MEMORY")
             if not self.options.fsync:  # a checkpoint still syncs, so that the file cannot be corrupted
-                connection.execute("PRAGMA wal_autocheckpoint = 16000")
+                connection.execute("PRAGMA wal_autocheckpoint = 4000")
             if installed < schema.VERSION:
                 connection.execute("BEGIN IMMEDIATE")
                 schema.upgrade(cursor, self.dialect)

@@ -11,7 +11,7 @@ AWKWARD = [
     "lone \ud800",
     "'); DROP TABLE potatoq_messages; --",
     "back\\x00slash",
-    "%s :now $1 ?",
+    '%s :now $1 ? {"a",NULL}\x7f\n',
     "é🥔",
 ]
 

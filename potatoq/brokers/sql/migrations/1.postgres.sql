@@ -42,3 +42,11 @@ BEGIN
         WHEN NOT EXISTS (SELECT FROM potatoq_revoked WHERE key = task_id AND expires_at > moment) THEN task_id
     END;
 END $$;
+
+-- The "acknowledge" query, for the same reasons.
+CREATE FUNCTION potatoq_acknowledge(held_token text) RETURNS SETOF integer
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    DELETE FROM potatoq_messages WHERE token = held_token;
+    IF FOUND THEN RETURN NEXT 1; END IF;
+END $$;

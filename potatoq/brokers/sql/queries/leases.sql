@@ -1,9 +1,6 @@
 -- name: lock_lease
 SELECT gate, queue, :now FROM potatoq_messages WHERE token = :token FOR UPDATE
 
--- name: acknowledge
-DELETE FROM potatoq_messages WHERE token = :token RETURNING 1
-
 -- name: park
 UPDATE potatoq_messages
 SET state = 'delayed', due = :due, place = CASE WHEN :due > :now THEN :due ELSE :now END,

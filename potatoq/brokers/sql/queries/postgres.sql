@@ -1,6 +1,9 @@
 -- name: claim
 SELECT * FROM potatoq_claim(:queues, :token, :previous, :lease)
 
+-- name: acknowledge
+SELECT potatoq_acknowledge(:token)
+
 -- name: notify
 SELECT pg_notify(:channel, '')
 

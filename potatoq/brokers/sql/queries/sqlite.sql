@@ -17,6 +17,9 @@ WHERE id = coalesce(
 -- name: lease
 UPDATE potatoq_messages SET state = 'leased', token = ?, due = ? WHERE id = ?
 
+-- name: acknowledge
+DELETE FROM potatoq_messages WHERE token = :token RETURNING 1
+
 -- name: has_schema
 SELECT 1 FROM sqlite_master WHERE name = 'potatoq_schema'
 
