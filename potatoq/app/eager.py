@@ -143,7 +143,7 @@ class _Run:
             traceback=info.tb,
             einfo=info,
         )
-        if not isinstance(error, tuple(task.throws)):
+        if not task._expects(error):
             logger.error("Task %s[%s] raised unexpected: %r", task.name, request.id, error, exc_info=error)
 
     def _store(self, value: Any) -> None:

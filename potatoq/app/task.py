@@ -65,7 +65,8 @@ class Task(Generic[P, R]):
     abstract = True
     typing: bool | None = None  # check the arguments when the task is published
     trail = True  # record the tasks that it publishes in `request.children`
-    throws: Iterable[type[BaseException]] = ()  # expected exceptions, logged with no traceback
+    # Expected exceptions, which are logged with no traceback.
+    throws: type[BaseException] | Iterable[type[BaseException]] = ()
     send_events = True
     resultrepr_maxsize = 1024
     expires: Any = None
@@ -224,6 +225,9 @@ class Task(Generic[P, R]):
             return self.run(*args, **kwargs)  # type: ignore[no-any-return]
         finally:
             self.pop_request()
+
+    def _expects(self, error: BaseException) -> bool:
+        return isinstance(error, self.throws if isinstance(self.throws, type) else tuple(self.throws or ()))
 
     def _entry_point(self) -> Callable[..., Any]:
         return self.run if type(self).__call__ is Task.__call__ else self

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from potatoq.brokers.contract import Broker
-    from potatoq.brokers.values import Outgoing, StoredResult
+    from potatoq.brokers.values import Outgoing, Route, StoredResult
 
 # While this is set, publishers and backends add to it instead of writing.
 open_outbox: ContextVar[Outbox | None] = ContextVar("potatoq.outbox", default=None)
@@ -43,3 +43,22 @@ class Outbox:
         del self.messages[mark[0] :], self.results[mark[1] :]
         del self.before_finish[mark[2] :], self.after_finish[mark[3] :]
         self.staged.clear()
+
+    def clear(self) -> None:
+        self.rewind([0, 0, 0, 0])
+
+    def refuse(self, error: Exception) -> None:
+        """Start afresh, and raise `error` at whoever sends the way that one of the messages here went."""
+        routes = [outgoing.route for outgoing in self.messages]
+        self.messages = _Screened(error, [*getattr(self.messages, "refused", ()), *routes])
+        self.clear()
+
+
+class _Screened(list["Outgoing"]):
+    def __init__(self, error: Exception, refused: list[Route]) -> None:
+        self._error, self.refused = error, refused
+
+    def append(self, outgoing: Outgoing) -> None:
+        if outgoing.route in self.refused:
+            raise self._error
+        super().append(outgoing)

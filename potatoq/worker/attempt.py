@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from potatoq.brokers.outbox import Outbox
-from potatoq.exceptions import BackendError, BrokerUnavailable
-from potatoq.worker.board import HARD_DEADLINE
-from potatoq.worker.outages import Backoff
+from potatoq.worker.board import ACTIVE, CANCELLED, HARD_DEADLINE
+from potatoq.worker.outages import OUTAGES, Backoff, Errors
+from potatoq.worker.outcomes import Cancelled
 
 if TYPE_CHECKING:
     from potatoq.app.context import Context
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from potatoq.worker.slot import Slot
 
 T = TypeVar("T")
+
+# Decoding, a call to a server and the hooks of a task that does not run have no limit of their own.
+# This ends a hang.
+HANG_SECONDS = 1800
 
 
 class Attempt:
@@ -43,14 +47,25 @@ class Attempt:
         choice = self.request.__dict__.get("ignore_result")
         return bool(self.task and self.task.ignore_result) if choice is None else bool(choice)
 
-    def patiently(self, action: str, step: Callable[[], T]) -> T:
-        """Repeat a step until its server answers. The lease is renewed meanwhile."""
+    def patiently(self, action: str, step: Callable[[], T], outages: Errors = OUTAGES) -> T:
+        """Repeat a step until its server answers. The lease is renewed, and the task's clock stands still."""
         cells, backoff = self.slot.cells, None
-        while True:
-            try:
-                return step()
-            except (BrokerUnavailable, BackendError) as error:
-                backoff = backoff or Backoff(action)
-                pause = backoff.failed(error)
-            cells[HARD_DEADLINE] = 0  # an outage is not the task's fault
-            time.sleep(pause)
+        deadline = cells[HARD_DEADLINE]
+        began = now = time.monotonic()
+        try:
+            while True:
+                cells[HARD_DEADLINE] = now + HANG_SECONDS
+                try:
+                    return step()
+                except outages as error:
+                    backoff = backoff or Backoff(action)
+                    time.sleep(backoff.failed(error))
+                now = time.monotonic()
+        finally:
+            cells[HARD_DEADLINE] = deadline and deadline + time.monotonic() - began
+
+    def end_if_cancelled(self) -> None:
+        """Raise `Cancelled` again if the app's code has caught it, since half a run has no outcome."""
+        cells = self.slot.cells
+        if 0 > cells[CANCELLED] == -cells[ACTIVE]:
+            raise Cancelled

@@ -20,8 +20,9 @@ AT_MOST_ONCE = 8
 IDLE = 9  # the slot is blocked until it is woken
 # Written by the supervisor.
 STOP = 10  # settle what is begun, then exit
-CANCELLED = 11  # the delivery whose run must end
-_CELLS = 12
+CANCELLED = 11  # the delivery whose run must end; the slot negates it as it raises `Cancelled`
+WARNED = 12  # the delivery that is to get the soft limit's exception
+_CELLS = 13
 
 _ID_BYTES = 256
 

@@ -54,8 +54,15 @@ class ChildProcess:
         return self._exit_code
 
     def signal_if(self, number: int, condition: Callable[[], bool]) -> bool:
+        if not condition() or self.exit_code() is not None:
+            return False
+        if number in SLOT_SIGNALS:
+            # The slot's handler checks the board itself. A stopped process would give the signal to
+            # whichever thread resumes first, and a task that is blocked would never notice it.
+            os.kill(self.pid, number)
+            return True
         # A stopped slot cannot move on to its next task between the check and the signal.
-        if not condition() or not self._stop():
+        if not self._stop():
             return False
         try:
             if holds := condition():
@@ -70,8 +77,6 @@ class ChildProcess:
 
     def _stop(self) -> bool:
         """Stop the process, and return False if it has ended."""
-        if self.exit_code() is not None:
-            return False
         os.kill(self.pid, signal.SIGSTOP)
         # One that is deep in the kernel stops late, but runs none of its own code before it does.
         deadline = time.monotonic() + 0.1

@@ -12,6 +12,7 @@ from potatoq.app.task import Task
 from potatoq.exceptions import Ignore, Reject, Retry
 from potatoq.worker import reporting
 from potatoq.worker.board import HARD_DEADLINE, SOFT_DEADLINE, STARTED_AT
+from potatoq.worker.outages import UNREACHABLE
 from potatoq.worker.outcomes import Cancelled, Failed, Ignored, Outcome, Reason, Requeued, Retrying, Succeeded
 from potatoq.worker.settlement import settle
 
@@ -40,10 +41,14 @@ def execute(attempt: Attempt, task: Task[..., Any]) -> Settlement:
 
 def _store_started(attempt: Attempt) -> None:
     request, runner = attempt.request, {"pid": os.getpid(), "hostname": attempt.slot.hostname}
-    attempt.patiently(
-        "store a state",
-        lambda: attempt.backend.store_result(request.id, runner, states.STARTED, request=request),
-    )
+    try:
+        attempt.patiently(
+            "store a state",
+            lambda: attempt.backend.store_result(request.id, runner, states.STARTED, request=request),
+            UNREACHABLE,
+        )
+    except Exception:
+        reporting.mishaps.exception("The start of task %r could not be recorded.", request.id)
 
 
 def _call(attempt: Attempt, task: Task[..., Any], soft_deadline: float) -> Outcome:
@@ -57,6 +62,7 @@ def _call(attempt: Attempt, task: Task[..., Any], soft_deadline: float) -> Outco
             return Succeeded(body(*request.args, **request.kwargs))
         finally:
             cells[SOFT_DEADLINE] = 0
+            attempt.end_if_cancelled()
     except Retry as retry:
         return Retrying(retry)
     except Ignore as ignore:

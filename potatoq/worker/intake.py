@@ -104,7 +104,11 @@ def _outcome_without_running(attempt: Attempt, call: Call) -> Outcome | None:
 def _stored_success(attempt: Attempt) -> Succeeded | None:
     if not (attempt.backend.enabled and attempt.backend.persistent):
         return None
-    record = attempt.patiently("read a result", lambda: attempt.backend.get_task_meta(attempt.request.id))
+    try:
+        record = attempt.patiently("read a result", lambda: attempt.backend.get_task_meta(attempt.request.id))
+    except Exception:
+        reporting.mishaps.exception("The record of task %r cannot be read, so it runs.", attempt.request.id)
+        return None
     return Succeeded(record["result"], already_stored=True) if record["status"] == states.SUCCESS else None
 
 

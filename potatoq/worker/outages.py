@@ -7,8 +7,12 @@ from potatoq.exceptions import BackendError, BrokerUnavailable, ImproperlyConfig
 
 logger = logging.getLogger("celery.worker.consumer")
 
-# A refused password counts once a worker runs: an operator may be rotating it.
-OUTAGES = (BrokerUnavailable, BackendError, ImproperlyConfigured)
+Errors = tuple[type[Exception], ...]
+
+UNREACHABLE: Errors = (BrokerUnavailable, BackendError)
+# A refused password counts once a worker runs: an operator may be rotating it. A step that also
+# serializes must use the former, since a serializer that is set up wrongly raises the same.
+OUTAGES: Errors = (*UNREACHABLE, ImproperlyConfigured)
 
 
 class Backoff:

@@ -95,7 +95,7 @@ def _failed(attempt: Attempt, failure: Failed) -> None:
     if failure.reason is not Reason.FAILED:
         text = "is a dead letter (%(reason)s): %(exc)s"
         _log(mishaps, logging.ERROR, text, attempt, reason=failure.reason, exc=failure.detail or shown)
-    elif isinstance(error, tuple(getattr(attempt.task, "throws", ()))):
+    elif attempt.task and attempt.task._expects(error):
         _log(endings, logging.INFO, "raised expected: %(exc)s", attempt, exc=shown)
     else:
         _log(endings, logging.ERROR, "raised unexpected: %(exc)s", attempt, error, exc=shown)

@@ -9,7 +9,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from potatoq.brokers.values import Interruption
-from potatoq.worker.board import AT_MOST_ONCE, BEGUN, CANCELLED, CLAIMED_AT, FIRST, LAST, STOP, Board, Run
+from potatoq.worker.board import (
+    AT_MOST_ONCE,
+    BEGUN,
+    CANCELLED,
+    CLAIMED_AT,
+    FIRST,
+    LAST,
+    STOP,
+    WARNED,
+    Board,
+    Run,
+)
 from potatoq.worker.children import ATTENTION_SIGNAL, Child
 from potatoq.worker.pipes import Doorbell
 from potatoq.worker.reporting import printable
@@ -73,7 +84,7 @@ class Seat:
         elif 0 < run.hard_deadline <= now:
             self._kill_at_hard_limit(run)
         elif 0 < run.soft_deadline <= now and self._warned != run.serial:
-            self._warned = run.serial
+            self.board.cells[WARNED] = self._warned = run.serial
             if self._signal(run, ATTENTION_SIGNAL):
                 logger.warning("Soft time limit exceeded for task %s", printable(run.task_id))
         return min((limit for limit in (run.soft_deadline, run.hard_deadline) if limit > now), default=None)
@@ -92,8 +103,8 @@ class Seat:
     def terminate(self, run: Run, number: int) -> bool:
         """Send a run the signal that a revoke names. A task with a handler of its own may survive it."""
         self.verdict = Verdict(run.serial, Interruption.TERMINATED, None)
-        if number != ATTENTION_SIGNAL:  # which raises the soft limit's exception, as on Celery
-            self.board.cells[CANCELLED] = run.serial
+        # That signal raises the soft limit's exception, as on Celery.
+        self.board.cells[WARNED if number == ATTENTION_SIGNAL else CANCELLED] = run.serial
         return self._signal(run, number)
 
     def stale_prefetch(self, now: float, patience: float) -> list[str]:

@@ -6,14 +6,15 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from potatoq import signals, states
-from potatoq.brokers.outbox import Outbox, open_outbox
+from potatoq import current, signals, states
+from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import DeadLetter, Delivery, Outgoing, Park, Route, Settlement
 from potatoq.canvas import continuation
 from potatoq.exceptions import TaskRevokedError
 from potatoq.protocol.failures import ExceptionInfo
 from potatoq.protocol.ids import new_id
 from potatoq.worker import reporting
+from potatoq.worker.outages import UNREACHABLE
 from potatoq.worker.outcomes import Failed, Ignored, Outcome, Reason, Requeued, Retrying, Revoked, Succeeded
 
 if TYPE_CHECKING:
@@ -37,10 +38,24 @@ def settle(attempt: Attempt, outcome: Outcome, ran: bool = False) -> Settlement:
     outcome = _record(attempt, outcome)
     if attempt.task is not None:
         _call_hooks(attempt, attempt.task, outcome, ran)
+    return _conclude(attempt, outcome)
+
+
+def _conclude(attempt: Attempt, outcome: Outcome) -> Settlement:
+    """The task's code has had its effect, so no error here may end the process and have it run again."""
+    attempt.end_if_cancelled()
     outbox = attempt.outbox
     for write in outbox.before_finish:
-        attempt.patiently("store a result", write)
-    reporting.ended(attempt, outcome)
+        try:
+            attempt.patiently("store a result", write)
+        except Exception as error:  # a backend from another package raises its own
+            if isinstance(outcome, Succeeded):
+                return _fail_instead(attempt, error)
+            logger.exception("The outcome of task %r could not be stored.", attempt.request.id)
+    try:
+        reporting.ended(attempt, outcome)
+    except Exception:
+        logger.exception("The outcome of task %r could not be reported.", attempt.request.id)
     fate = _fate(attempt, outcome)
     if outbox.messages or outbox.after_finish:
         attempt.slot.unconfirmed[attempt.delivery.token] = attempt
@@ -49,9 +64,20 @@ def settle(attempt: Attempt, outcome: Outcome, ran: bool = False) -> Settlement:
 
 def settle_unsendable(attempt: Attempt, error: Exception, first_time: bool) -> Settlement:
     """Fail a task whose retry or next step the broker has refused. Nothing of it has taken effect."""
-    attempt.outbox.rewind(Outbox(attempt.slot.broker).mark())
-    if not first_time:
-        attempt.request.errbacks = attempt.request.chord = None  # what these send is refused too
+    outer = current.frame.set((attempt.task, attempt.request, None) if attempt.task else None)
+    try:
+        if first_time:
+            return _fail_instead(attempt, error)
+        # What the failure sends was refused too. A chord's body must hear of that, or its waiters hang.
+        attempt.outbox.refuse(error)
+        attempt.request.errbacks = None
+        return _conclude(attempt, _record(attempt, Failed(error)))
+    finally:
+        current.frame.reset(outer)
+
+
+def _fail_instead(attempt: Attempt, error: Exception) -> Settlement:
+    attempt.outbox.clear()
     return settle(attempt, Failed(error))
 
 
@@ -83,7 +109,9 @@ def _record(attempt: Attempt, outcome: Outcome) -> Outcome:
     ):
         return outcome
     try:
-        attempt.patiently("record an outcome", lambda: _record_once(attempt, outcome, in_workflow))
+        attempt.patiently(
+            "record an outcome", lambda: _record_once(attempt, outcome, in_workflow), UNREACHABLE
+        )
     except Exception as error:
         if isinstance(outcome, Succeeded):  # as when the value cannot be serialized
             return _record(attempt, Failed(error))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from potatoq.exceptions import BrokerUnavailable, PublishError
 from potatoq.worker import system
+from potatoq.worker.attempt import HANG_SECONDS, Attempt
 from potatoq.worker.board import (
     ACTIVE,
     AT_MOST_ONCE,
@@ -31,15 +32,11 @@ from potatoq.worker.settlement import settle_unsendable
 if TYPE_CHECKING:
     from potatoq.app.task import Task
     from potatoq.brokers.values import Delivery, Settlement
-    from potatoq.worker.attempt import Attempt
     from potatoq.worker.seat import Seat
     from potatoq.worker.supervisor import Supervisor
 
 logger = logging.getLogger("celery.worker")
 T = TypeVar("T")
-
-# Decoding and the hooks of a task that does not run have no limit of their own. This ends a hang.
-_INTAKE_SECONDS = 1800
 
 
 class Slot:
@@ -101,7 +98,7 @@ class Slot:
             self._hand_back_prefetched()
             return
         cells[AT_MOST_ONCE] = 0
-        cells[HARD_DEADLINE] = now + _INTAKE_SECONDS
+        cells[HARD_DEADLINE] = now + HANG_SECONDS
         cells[ACTIVE] = cells[BEGUN]
         settlement = handle(self, self._prefetched.popleft())
         cells[ACTIVE] = 0
@@ -117,7 +114,7 @@ class Slot:
             cells[LAST] = begun + count
         try:
             held, claimed = self.lane.turn(finished, tokens, woken_by)
-        except (*OUTAGES, PublishError) as error:
+        except Exception as error:
             held, claimed = self._insist(error, lambda: self.lane.turn(finished, tokens, woken_by))
         cells[FIRST] = begun + 1
         if count:
@@ -133,16 +130,19 @@ class Slot:
         backoff = Backoff("reach the broker from a slot", quiet=isinstance(error, BrokerUnavailable))
         refusals = 0
         while True:
-            if isinstance(error, PublishError):
+            if not isinstance(error, OUTAGES):
                 self._fail_unsendable(error, first_time=not refusals)
                 refusals += 1
             time.sleep(backoff.failed(error))
             try:
                 return step()
-            except (*OUTAGES, PublishError) as again:
+            except Exception as again:
                 error = again
 
-    def _fail_unsendable(self, error: PublishError, first_time: bool) -> None:
+    def _fail_unsendable(self, error: Exception, first_time: bool) -> None:
+        """Besides the broker's refusal, this may be the error of a header that cannot be encoded."""
+        if not (isinstance(error, PublishError) or any(one.follow_ups for one in self._finished)):
+            raise error
         for place, settlement in enumerate(self._finished):
             if settlement.follow_ups:
                 attempt = self.unconfirmed[settlement.delivery.token]
@@ -161,7 +161,7 @@ class Slot:
             try:
                 for step in attempt.outbox.after_finish if attempt else ():
                     step()
-            except OUTAGES as error:
+            except Exception as error:
                 logger.warning("A workflow's counters are left to expire: %s", error)
 
     def _hand_back_prefetched(self) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from potatoq import signals
 from potatoq.exceptions import SoftTimeLimitExceeded
-from potatoq.worker.board import ACTIVE, CANCELLED, SOFT_DEADLINE, Board
+from potatoq.worker.board import ACTIVE, CANCELLED, SOFT_DEADLINE, WARNED, Board
 from potatoq.worker.children import ATTENTION_SIGNAL, CONTROL_SIGNALS, SLOT_SIGNALS
 from potatoq.worker.outcomes import Cancelled
 from potatoq.worker.slot import Slot
@@ -52,9 +52,10 @@ def _install_handlers(board: Board) -> None:
 
     def look_at_board(number: int, _: FrameType | None) -> None:
         if cells[ACTIVE] and cells[CANCELLED] == cells[ACTIVE]:
-            cells[CANCELLED] = 0  # once, so that the task's own clean-up can run
+            cells[CANCELLED] = -cells[ACTIVE]  # once, so that the task's own clean-up can run
             raise Cancelled
-        if number == ATTENTION_SIGNAL and cells[SOFT_DEADLINE]:  # which is set only in a task's body
+        # The deadline is set only in a task's body.
+        if number == ATTENTION_SIGNAL and cells[SOFT_DEADLINE] and cells[WARNED] == cells[ACTIVE]:
             cells[SOFT_DEADLINE] = 0
             raise SoftTimeLimitExceeded
 

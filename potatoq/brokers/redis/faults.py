@@ -32,13 +32,18 @@ class RedisFull(BrokerUnavailable):
     """Redis is at `maxmemory`. It refuses new data, and still lets workers drain it."""
 
 
+class WrongType(ImproperlyConfigured):
+    """A key holds something else than the command works on."""
+
+
 def translate(error: BaseException, address: Address) -> Exception:
     """Return the error to raise in place of one of `FAULTS`."""
     text = _without_secrets(str(error) or type(error).__name__, address)
     if isinstance(error, exceptions.OutOfMemoryError) or re.search(r"\bOOM command", text):
         return RedisFull(f"Redis at {address} is full. Let the workers drain it, or raise its maxmemory.")
     if fix := _fix_for(error, text, address):
-        return ImproperlyConfigured(f"Redis at {address} refused: {text}. {fix}")
+        kind = WrongType if "WRONGTYPE" in text else ImproperlyConfigured
+        return kind(f"Redis at {address} refused: {text}. {fix}")
     if isinstance(error, _PASSING_TYPES) or _PASSING_CODES.search(text):
         return BrokerUnavailable(f"Redis at {address} is unavailable: {text}.")
     return ImproperlyConfigured(f"Redis at {address} refused: {text}. Check the URL and the server's setup.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from potatoq.brokers.contract import Lane
 from potatoq.brokers.redis import dead_letters
+from potatoq.brokers.redis.faults import WrongType
 from potatoq.brokers.redis.layout import label
 from potatoq.brokers.redis.leases import GATED, Leases, read_delivery
 from potatoq.brokers.redis.plan import Plan, milliseconds
@@ -14,6 +15,7 @@ from potatoq.brokers.redis.scripts import bundled
 from potatoq.brokers.redis.store import Store
 from potatoq.brokers.rotation import Rotation
 from potatoq.brokers.values import DeadLetter, Delivery, Gate, Park, RateGate, Settlement
+from potatoq.exceptions import PublishError
 from potatoq.protocol.message import Message
 
 _TURN = bundled("layout", "claim", "turn")
@@ -124,8 +126,22 @@ class RedisLane(Lane):
         if claim_keys:
             first = plan.keys(claim_keys)
             claim = plan.step("claim", first, first + len(claim_keys) - 1, *tokens)
-        replies = self._store.run(plan, self._link)
+        try:
+            replies = self._store.run(plan, self._link)
+        except WrongType:
+            self._refuse_jammed(settlements)
+            raise
         return [guard in replies for guard in guards], _deliveries(replies.get(claim, ()))
+
+    def _refuse_jammed(self, settlements: Sequence[Settlement]) -> None:
+        """Raise `PublishError` if the wrong key is a follow-up's queue, for which a slot must not wait."""
+        plan = self._store.plan()
+        for settlement in settlements:
+            self._publisher.check_targets(plan, self._publisher.route(self._link, settlement.follow_ups))
+        try:
+            self._store.run(plan, self._link)
+        except WrongType as error:
+            raise PublishError(str(error)) from None
 
     def _settle(self, plan: Plan, settlement: Settlement) -> int:
         """Add a settlement. The lease ends last, so a script that fails halfway loses nothing."""

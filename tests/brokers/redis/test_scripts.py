@@ -56,20 +56,15 @@ def test_a_stale_token_stores_no_result(harness, worker, redis_client):
 
 
 @pytest.mark.parametrize(
-    ("follow_up", "error"),
-    [
-        (task("next", "taken"), ImproperlyConfigured),
-        (Outgoing(message("next"), Route("x", "y")), PublishError),
-    ],
+    "follow_up",
+    [task("next", "taken"), Outgoing(message("next"), Route("x", "y"))],
     ids=["its queue is not a list", "it has no queue"],
 )
-def test_a_settlement_with_an_impossible_follow_up_changes_nothing(
-    harness, worker, redis_client, follow_up, error
-):
+def test_a_settlement_with_an_impossible_follow_up_changes_nothing(harness, worker, redis_client, follow_up):
     redis_client.set("taken", "by another program")
     harness.publish("t")
     delivery = worker.claim()
-    with pytest.raises(error):
+    with pytest.raises(PublishError):
         worker.finish(delivery, results=[SUCCESS], follow_ups=[task("fine"), follow_up])
     assert not redis_client.exists("meta-t", "q")
     assert worker.finish(delivery)
