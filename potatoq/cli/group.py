@@ -7,13 +7,16 @@ from collections import UserDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 import click
 from click.core import ParameterSource
 
 from potatoq import __version__
+from potatoq.app.refusals import REFUSED_COMMANDS
+from potatoq.cli.app_flags import WithAppFlags
 from potatoq.cli.invocation import Invocation
+from potatoq.compat import alias
 from potatoq.utils.printable import inert, mask_passwords
 
 # A command's module is imported when the command is used.
@@ -26,6 +29,7 @@ COMMANDS = {
     "failed": "potatoq.cli.failed:failed",
     "inspect": "potatoq.cli.control:inspect",
     "migrate": "potatoq.cli.migrate:migrate",
+    "multi": "potatoq.cli.multi:multi",
     "purge": "potatoq.cli.queue:purge",
     "queue": "potatoq.cli.queue:queue",
     "report": "potatoq.cli.check:report",
@@ -54,8 +58,39 @@ class _LazyCommands(UserDict[str, Any]):
         command: click.Command = resolve_name(entry) if isinstance(entry, str) else entry
         return command
 
+    def __delitem__(self, name: str) -> None:
+        """Apps remove those of Celery's commands that they do not want, some of which we lack."""
+        if name in self.data or name not in REFUSED_COMMANDS:
+            del self.data[name]
+
+
+def _plugins() -> dict[str, Any]:
+    """Return the commands that installed libraries register with Celery."""
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry for entry in entry_points(group="celery.commands")}
+
 
 class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *_plugins()})
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name in self.commands:
+            return self.commands[name]
+        if plugin := _plugins().get(name):
+            alias.install()
+            try:
+                return cast(click.Command, plugin.load())
+            except ImportError as error:
+                return _refusal(name, f"The command {name} cannot be loaded: {error}")
+        advice = REFUSED_COMMANDS.get(name)
+        return _refusal(name, f"Potatoq has no command {name}. {advice}") if advice else None
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        return name, command if command is None or ctx.resilient_parsing else WithAppFlags(command), rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -74,6 +109,14 @@ class _Group(click.Group):
         if error.ctx and any(flag in param.opts for param in self.params):
             example = f"potatoq {flag} ... {error.ctx.info_name}"
             raise click.UsageError(f"{flag} goes before the command: {example}", error.ctx)
+
+
+def _refusal(name: str, message: str) -> click.Command:
+    def refuse() -> None:
+        raise click.UsageError(message)
+
+    any_words = {"ignore_unknown_options": True, "allow_extra_args": True}
+    return click.Command(name, any_words, refuse, help=message)
 
 
 def _explain(error: Exception, ctx: click.Context) -> click.ClickException | None:
@@ -136,7 +179,9 @@ def potatoq(ctx: click.Context, /, app: str | None, workdir: str | None, **flags
     _export(ctx, flags)
     given = ctx.obj.given_app if isinstance(ctx.obj, Invocation) else None
     no_color = flags["no_color"] or bool(os.environ.get("NO_COLOR"))
-    ctx.obj = Invocation(given or app, quiet=flags["quiet"], no_color=no_color)
+    ctx.obj = Invocation(
+        given or app, quiet=flags["quiet"], no_color=no_color, command=ctx.invoked_subcommand
+    )
     if no_color:
         ctx.color = False
 

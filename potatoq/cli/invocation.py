@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from potatoq.cli import app_flags
 from potatoq.cli.find_app import find_app, import_failure, make_working_directory_importable
 from potatoq.compat import alias
 from potatoq.utils.printable import inert
@@ -21,9 +22,24 @@ class Invocation:
     given_app: Potatoq | str | None = None
     quiet: bool = False
     no_color: bool = False
+    command: str | None = None
+    app_flags: dict[str, Any] = field(default_factory=dict)  # the values of `app.user_options`
 
     @cached_property
     def app(self) -> Potatoq:
+        """The app, once it has seen the values of its own flags."""
+        from potatoq import signals
+
+        app = self.imported_app
+        self.app_flags = self.app_flags or app_flags.defaults_of(app, self.command)
+        if preload := {
+            option.name: self.app_flags.get(option.name) for option in app.user_options["preload"]
+        }:
+            signals.user_preload_options.send(sender=app, app=app, options=preload)
+        return app
+
+    @cached_property
+    def imported_app(self) -> Potatoq:
         """The app that -A names, imported on first use. Without -A, one that has only the flags' settings."""
         if isinstance(self.given_app, str):
             return find_app(self.given_app)

@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import click
 
@@ -33,6 +34,16 @@ def holding_pidfile(path: str) -> Iterator[None]:
         if os.getpid() == pid:  # not in a fork that unwinds through here
             with suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+def live_owner(path: Path) -> int | None:
+    try:
+        owner = path.read_bytes().strip()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise click.BadParameter(f"cannot read {path}: {error.strerror}.", param_hint="--pidfile") from None
+    return int(owner) if owner.isdigit() and _is_another_live_process(int(owner)) else None
 
 
 def _is_another_live_process(pid: int) -> bool:

@@ -229,6 +229,7 @@ def _options(
         settings=settings,
         # Celery's handlers expect the queues as a list of names.
         flags={
+            **cli.app_flags,
             **flags,
             **asdict(daemon),
             "hostname": hostname,

@@ -16,7 +16,8 @@ def refuse_module(name: str, finder_caller: FrameType) -> None:
     searcher = finder_caller.f_back
     if searcher and searcher.f_code.co_name == "_find_and_load_unlocked":
         raise ModuleNotFoundError(
-            f"No module named {name!r}: Potatoq stands in for Celery here, and lacks it. {_ADVICE}", name=name
+            f"No module named {name!r}: Potatoq stands in for Celery here, and lacks it. {_advice(name)}",
+            name=name,
         )
 
 
@@ -24,9 +25,16 @@ def name_error(module: ModuleType, alias: str, name: str, caller: FrameType) -> 
     """Return the error for a name that `module`, which stands for `alias`, does not have."""
     from opcode import opname
 
-    problem = f"Potatoq stands in for Celery here, and its {alias} has no {name!r}. {_ADVICE}"
+    problem = f"Potatoq stands in for Celery here, and its {alias} has no {name!r}. "
+    problem += _advice(f"{alias}.{name}")
     importing = opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
     # In a circular import, Python answers an AttributeError by looking for a half-loaded submodule.
     if importing and f"{module.__name__}.{name}" not in sys.modules:
         return ImportError(f"cannot import name {name!r}: {problem}", name=alias)
     return AttributeError(problem, name=name, obj=module)
+
+
+def _advice(name: str) -> str:
+    from potatoq.app.refusals import refusal_of
+
+    return f"{refusal_of(name) or ''} {_ADVICE}".lstrip()
