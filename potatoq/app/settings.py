@@ -92,7 +92,6 @@ _DEAD_LETTERS = "A task that fails for good goes to the dead letters, where `pot
 _NO_AUTH = "There is no auth serializer. task_signing_keys signs pickles."
 _NO_RESULT_EXCHANGE = "No result passes through a named exchange."
 _ONLY_RABBITMQ = "It concerns only RabbitMQ, for which there is no driver."
-_NO_SQLALCHEMY = "There is no db+ result backend. Use a postgresql:// or sqlite:// one."
 _NO_POLLING = "Chords are counted, not polled."
 _BACKEND_RETRIES = (
     "A failed write is always tried again, by the retry_policy in result_backend_transport_options."
@@ -227,13 +226,13 @@ SECTIONS: dict[str, list[Setting]] = {
         _inert("redis_retry_on_timeout", False, _BACKEND_RETRIES),
         _works("cache_backend", TEXT, None, "The cache of the cache and django-cache backends."),
         _inert("cache_backend_options", {}, "The memory cache takes no options."),
-        _inert("database_url", None, _NO_SQLALCHEMY, "CELERY_RESULT_DBURI"),
-        _inert("database_engine_options", {"pool_pre_ping": True, "pool_recycle": 3600}, _NO_SQLALCHEMY, "CELERY_RESULT_ENGINE_OPTIONS"),
-        _inert("database_engine_callback", None, _NO_SQLALCHEMY),
-        _inert("database_table_names", None, _NO_SQLALCHEMY, "CELERY_RESULT_DB_TABLENAMES"),
-        _inert("database_table_schemas", None, _NO_SQLALCHEMY),
-        _inert("database_create_tables_at_setup", True, _NO_SQLALCHEMY),
-        _inert("database_short_lived_sessions", False, _NO_SQLALCHEMY, "CELERY_RESULT_DB_SHORT_LIVED_SESSIONS"),
+        _works("database_url", TEXT, None, "The URL of the result backend named database.", "CELERY_RESULT_DBURI"),
+        _works("database_engine_options", DICT, {"pool_pre_ping": True, "pool_recycle": 3600}, "Arguments of a db+ backend's SQLAlchemy engine.", "CELERY_RESULT_ENGINE_OPTIONS"),
+        _works("database_engine_callback", ANY, None, "A function, or its path, that is called with that engine."),
+        _works("database_table_names", DICT, None, "Other names for a db+ backend's tables, under the keys task and group.", "CELERY_RESULT_DB_TABLENAMES"),
+        _works("database_table_schemas", DICT, None, "The schemas of those tables, under the same keys."),
+        _inert("database_create_tables_at_setup", True, "The tables are created at their first use."),
+        _inert("database_short_lived_sessions", False, "Each read or write is a transaction of its own.", "CELERY_RESULT_DB_SHORT_LIVED_SESSIONS"),
     ],
     "Worker": [
         _works("worker_concurrency", SLOTS, None, "The number of slots. Unset or 'auto', it is the CPUs that the process may use."),

@@ -21,8 +21,10 @@ BACKEND_ALIASES: dict[str, Any] = {
     "postgresql": "potatoq.backends.sql:SqlBackend",
     "sqlite": "potatoq.backends.sql:SqlBackend",
     "cache": "potatoq.backends.memory:MemoryBackend",
+    **dict.fromkeys(("db", "database"), "potatoq.backends.database:DatabaseBackend"),
     "disabled": "potatoq.backends.disabled:DisabledBackend",
 }
+_WITHOUT_SCHEME = ("cache", "database", "db", "disabled")
 
 
 def open_backend(app: Any) -> Backend:
@@ -53,7 +55,7 @@ def _split(setting: Any) -> tuple[Any, str | None]:
 def _backend_class(name: Any) -> type[Backend]:
     from potatoq.backends.base import Backend
 
-    found = BACKEND_ALIASES.get(name, name)
+    found = BACKEND_ALIASES.get(name) or _installed_backend(name) or name
     if isinstance(found, str) and ("." in found or ":" in found) and "@" not in found:
         try:
             found = resolve_name(found)
@@ -62,8 +64,14 @@ def _backend_class(name: Any) -> type[Backend]:
     if isinstance(found, type) and issubclass(found, Backend):
         return found
     shown = str(name).rpartition("@")[2]  # a URL without its scheme may start with a password
-    urls = ", ".join(f"{alias}://" for alias in BACKEND_ALIASES if alias not in ("cache", "disabled"))
+    urls = ", ".join(f"{alias}://" for alias in BACKEND_ALIASES if alias not in _WITHOUT_SCHEME)
     raise ImproperlyConfigured(
         f"Potatoq has no result backend {shown!r}. Set result_backend to a URL that starts with one of "
-        f"{urls}, to cache+memory://, or to a subclass of potatoq.backends.base.Backend."
+        f"{urls}, to db+URL, to cache+memory://, or to the name or class of an installed backend."
     )
+
+
+def _installed_backend(name: Any) -> str | None:
+    from importlib.metadata import entry_points
+
+    return next((entry.value for entry in entry_points(group="celery.result_backends", name=name)), None)

@@ -36,6 +36,7 @@ class Backend(ChordHooks):
 
     enabled = True
     persistent = True
+    success_is_final = True  # a redelivery that finds one stored may skip the task
     supports_autoexpire = False
     supports_native_join = True
     # Equal to the broker's `store_id` when its finish step can write our records.
@@ -325,9 +326,6 @@ class Backend(ChordHooks):
 
     def close(self) -> None:
         """Drop this process's connections. A later call opens new ones."""
-
-
-BaseBackend = BaseDictBackend = Backend
 
 
 def unpickle_backend(*_: Any) -> Any:

@@ -88,5 +88,8 @@ def store_at_once(backend: Any, request: Any, state: str, value: Any, traceback:
 
 def _let_backend_count(backend: Any, request: Any, state: str, value: Any) -> None:
     """Such a backend reads the members' stored results, so this one's cannot wait in the outbox."""
-    store_at_once(backend, request, state, value)
-    backend.on_chord_part_return(request, state, value)
+    if hasattr(backend, "count_member"):  # one from another package, whose base class guards its count
+        backend.count_member(request, state, value)
+    else:
+        store_at_once(backend, request, state, value)
+        backend.on_chord_part_return(request, state, value)

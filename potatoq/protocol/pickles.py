@@ -17,6 +17,10 @@ from potatoq.protocol.names import OWN_EXCEPTIONS, celery_module, our_module
 # The signature follows the pickle's last opcode, where a reader without keys never looks.
 _MARKER = b"\0hmac-sha256-v1\0"
 _SIGNATURE_SIZE = len(_MARKER) + 32
+_DATA_TYPES = {
+    *("builtins.set", "builtins.frozenset", "collections.OrderedDict", "decimal.Decimal", "uuid.UUID"),
+    *(f"datetime.{name}" for name in ("date", "datetime", "time", "timedelta", "timezone")),
+}
 
 
 class _RenamingPickler(pickle._Pickler):
@@ -44,6 +48,15 @@ class _RenamingUnpickler(pickle.Unpickler):
             return super().find_class(module, name)
 
 
+class _DataUnpickler(_RenamingUnpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" not in _DATA_TYPES:
+            raise ContentDisallowed(
+                f"Refusing a pickled {module}.{name}. To trust this store, set result_serializer to pickle."
+            )
+        return super().find_class(module, name)
+
+
 def _instance_of_apps_class(path: str, arguments: tuple[Any, ...]) -> Any:
     """Load what Celery pickles for a class that is bound to an app, such as `app.AsyncResult`."""
     return attrgetter(path)(current.app())(*arguments)
@@ -60,6 +73,11 @@ def dumps(value: Any) -> bytes:
 
 def loads(body: bytes) -> Any:
     return _RenamingUnpickler(BytesIO(body)).load()
+
+
+def loads_data(body: bytes) -> Any:
+    """Load a pickle of plain values, which can run no code."""
+    return _DataUnpickler(BytesIO(body)).load()
 
 
 def sign(body: bytes, key: bytes) -> bytes:

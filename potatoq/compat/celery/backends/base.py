@@ -1,8 +1,8 @@
 """The classes from which other packages derive their result backends."""
 
-from potatoq.backends.base import Backend, BaseBackend, BaseDictBackend, get_current_task
+from potatoq.backends.base import Backend, get_current_task
 from potatoq.backends.disabled import DisabledBackend
-from potatoq.backends.key_value import KeyValueBackend as BaseKeyValueStoreBackend
+from potatoq.compat.foreign_backends import BaseBackend, KeyValueStoreBackend
 
 __all__ = [
     "Backend",
@@ -10,5 +10,9 @@ __all__ = [
     "BaseDictBackend",
     "BaseKeyValueStoreBackend",
     "DisabledBackend",
+    "KeyValueStoreBackend",
     "get_current_task",
 ]
+
+BaseDictBackend = BaseBackend
+BaseKeyValueStoreBackend = KeyValueStoreBackend
