@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("celery.app.trace")
 
+# As `worker.hooks.around_run`.
+around_run: Callable[[Any, Context, Callable[[], Any]], Any] | None = None
+
 
 def round_trip(task: Task[..., Any], args: Any, kwargs: Any, serializer: str | None) -> tuple[Any, Any]:
     """Return the arguments as a worker would get them, so that a test fails where production would."""
@@ -34,7 +38,10 @@ def apply(
 ) -> EagerResult[Any]:
     """Run a task, and each of its retries without their delay, and return an `EagerResult`."""
     run = _Run(task, _request(task, args, kwargs, options), throw)
-    run.execute()
+    if around_run:
+        around_run(task, run.request, run.execute)
+    else:
+        run.execute()
     if isinstance(run.value, Retry) and run.value.sig is not None:
         return run.value.sig.apply(retries=run.request.retries + 1, throw=throw)  # type: ignore[no-any-return]
     return EagerResult(run.request.id, run.value, run.state, traceback=run.traceback, name=task.name)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from potatoq import signals
 from potatoq.exceptions import SoftTimeLimitExceeded
+from potatoq.worker import hooks
 from potatoq.worker.board import ACTIVE, CANCELLED, SOFT_DEADLINE, WARNED, Board
 from potatoq.worker.children import ATTENTION_SIGNAL, CONTROL_SIGNALS, SLOT_SIGNALS
 from potatoq.worker.outcomes import Cancelled
@@ -32,7 +33,7 @@ def run_in_process(worker: Supervisor, seat: Seat) -> int:
     signals.worker_process_init.send(sender=None)
     exit_code = 1
     try:
-        Slot(worker, seat).work()
+        hooks.around_slot(Slot(worker, seat).work)
         exit_code = 0
     except Cancelled:
         pass

@@ -15,12 +15,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from potatoq import signals
 from potatoq.utils.nodenames import default_nodename
-from potatoq.worker import startup
+from potatoq.worker import hooks, startup
 from potatoq.worker.board import CLAIMED_AT, Bulletin, Run
 from potatoq.worker.chores import do_chores, read_standing_orders
 from potatoq.worker.control.listener import ControlListener
@@ -74,15 +75,19 @@ class Supervisor:
         self.steering.amend(task_events=bool(self.app.conf.worker_send_task_events))
         self.leases = LeaseKeeper(self.crews, self.rules.lease_seconds, self._lease_lost)
         self.heart = Heart(self)  # before the fork, so that the slots share the app's logical clock
+        self._extensions = hooks.build_extensions(self)
 
     def run(self) -> int:
         """Work until told to stop, and return the exit code."""
-        try:
-            if startup.connect(self):
-                self._start()
-                self._supervise()
-        finally:
-            self._close()
+        with ExitStack() as extensions:
+            try:
+                if startup.connect(self):
+                    for extension in self._extensions:
+                        extensions.enter_context(extension)
+                    self._start()
+                    self._supervise()
+            finally:
+                self._close()
         return self.exit_code
 
     def stop(self, timeout: float | None, spare_at_most_once: bool = True) -> None:

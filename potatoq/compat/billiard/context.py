@@ -1,0 +1,5 @@
+"""billiard's process class, where it defines it."""
+
+from multiprocessing.context import ForkProcess as Process
+
+__all__ = ["Process"]

@@ -1,0 +1,73 @@
+"""The function that monitoring agents replace in order to wrap every run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from potatoq.app import eager
+from potatoq.app.task import Task
+from potatoq.worker import hooks
+
+if TYPE_CHECKING:
+    from potatoq.app.context import Context
+
+logger = logging.getLogger("celery.app.trace")
+
+Tracer = Callable[[str, Any, Any, dict[str, Any]], object]
+
+_RUN = "_traced_run"
+
+
+def task_has_custom(task: Any, attr: str) -> bool:
+    """Whether a class of the app's defines this attribute."""
+    return any(attr in vars(cls) for cls in type(task).__mro__ if cls not in Task.__mro__)
+
+
+def build_tracer(name: str, task: Any, *_: Any, **__: Any) -> Tracer:
+    """Return the function that makes a run. Anyone else who calls that gets an eager one."""
+
+    def trace_task(uuid: str, args: Any, kwargs: Any, request: dict[str, Any] | None = None) -> object:
+        if request and _RUN in request:
+            return request[_RUN]()
+        return task.apply(args, kwargs, task_id=uuid)
+
+    return trace_task
+
+
+class _Once:
+    """A run that happens exactly once, and keeps its ending, whatever a tracer does."""
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        self._run = run
+        self._has_begun = False
+        self._value: Any = None
+        self.error: BaseException | None = None
+
+    def __call__(self) -> Any:
+        if not self._has_begun:
+            self._has_begun = True
+            try:
+                self._value = self._run()
+            except BaseException as error:
+                self.error = error
+        if self.error:
+            raise self.error
+        return self._value
+
+
+def _trace(task: Any, request: Context, run: Callable[[], Any]) -> Any:
+    once = _Once(run)
+    fields = {**vars(request), "headers": request.headers, _RUN: once}
+    try:
+        # Built for each run, since an agent may patch this module as late as `worker_process_init`.
+        build_tracer(task.name, task, app=task.app)(request.id, request.args, request.kwargs, fields)
+    except Exception as error:
+        if error is not once.error:
+            # Not on this module's logger, which Sentry mutes.
+            logging.getLogger("celery.worker").exception("A tracer raised. The task's outcome stands.")
+    return once()
+
+
+hooks.around_run = eager.around_run = _trace

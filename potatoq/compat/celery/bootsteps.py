@@ -1,0 +1,99 @@
+"""The classes of the steps that apps add to `app.steps["worker"]` and `app.steps["consumer"]`."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from kombu.mixins import ConsumerMixin
+
+from potatoq.compat.blueprint import Blueprint, logger
+from potatoq.worker import hooks
+
+
+class Step:
+    name: str = ""
+    label: str | None = None
+    requires: Sequence[Any] = ()
+    enabled = True
+    last = False
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name") or f"{cls.__module__}.{cls.__name__}"
+
+    def __init__(self, parent: Any, **kwargs: Any) -> None: ...
+
+    def include_if(self, parent: Any) -> bool:
+        return self.enabled
+
+    def create(self, parent: Any) -> Any:
+        """Return the service that a `StartStopStep` starts and stops."""
+
+    def include(self, parent: Any) -> bool:
+        if included := self.include_if(parent):
+            self.obj = self.create(parent)
+        return included
+
+
+class StartStopStep(Step):
+    obj: Any = None
+
+    def include(self, parent: Any) -> bool:
+        if included := super().include(parent):
+            parent.steps.append(self)
+        return included
+
+    def start(self, parent: Any) -> None:
+        if self.obj:
+            self.obj.start()
+
+    def close(self, parent: Any) -> None: ...
+
+    def stop(self, parent: Any) -> None:
+        if self.obj:
+            self.obj.stop()
+
+    def shutdown(self, parent: Any) -> None:
+        """Follows `stop`, for a consumer's steps."""
+
+
+class ConsumerStep(StartStopStep):
+    """Consumes messages that are no tasks. It has a thread and a connection to itself."""
+
+    def get_consumers(self, channel: Any) -> Sequence[Any]:
+        raise NotImplementedError(f"{self.name} needs a get_consumers method.")
+
+    def start(self, parent: Any) -> None:
+        self.obj = _Pump(self, parent.app)
+        self.obj.start()
+
+
+class _Pump(ConsumerMixin):  # type: ignore[misc]
+    def __init__(self, step: ConsumerStep, app: Any) -> None:
+        self._step, self._app = step, app
+        self.connection = app.connection_for_read()
+        self._thread = threading.Thread(target=self._consume, name="potatoq-consumer-step", daemon=True)
+
+    def get_consumers(self, _: Any, channel: Any) -> Sequence[Any]:
+        return self._step.get_consumers(channel) or ()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self.should_stop = True
+        self._thread.join(timeout=5)  # it may be waiting for a broker that is gone
+
+    def _consume(self) -> None:
+        self._app.set_current()
+        while not self.should_stop:
+            try:
+                self.run()
+            except Exception:
+                logger.exception("The step %s raised, and consumes again in a second.", self._step.name)
+                time.sleep(1)
+
+
+hooks.extensions.append(Blueprint)

@@ -1,0 +1,124 @@
+"""The class that a task names as its `Request`, to hear how its runs go. The hooks run in the slot."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from time import monotonic, time
+from typing import TYPE_CHECKING, Any
+
+from potatoq import signals
+from potatoq.app.task import Task
+from potatoq.exceptions import ImproperlyConfigured, TimeLimitExceeded
+from potatoq.utils.imports import symbol_by_name
+from potatoq.worker import hooks
+
+if TYPE_CHECKING:
+    from potatoq.worker.supervisor import Supervisor
+
+# With these, Celery's class decides what happens to a message.
+_NEVER_CALLED = ("acknowledge", "cancel", "execute", "execute_using_pool", "reject", "revoked", "terminate")
+
+
+class Request:
+    """Has every attribute of `task.request`. The worker has done its own part before a hook is called."""
+
+    time_start: float | None = None
+    worker_pid: int | None = None
+
+    def __init__(self, message: Any, task: Any, **_: Any) -> None:
+        self._context = message
+        self.app, self.task, self.request_dict = task.app, task, vars(message)
+        self.type = task.name
+        self.name = self.task_name = message.shadow or task.name
+        self.task_id = message.id
+        self.time_limits = Task.time_limits(task, message)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_context"), name)
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.task_id}]"
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None: ...
+
+    def on_timeout(self, soft: bool, timeout: float) -> None: ...
+
+    def on_success(self, failed__retval__runtime: tuple[bool, Any, float], **kwargs: Any) -> None: ...
+
+    def on_retry(self, exc_info: Any) -> None: ...
+
+    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None: ...
+
+
+class _Relay:
+    """Turns one task's signals into calls of its Request's hooks."""
+
+    def __init__(self, task: Any, request_class: type[Request]) -> None:
+        self._task, self._class = task, request_class
+
+    def accepted(self, **_: Any) -> None:
+        if request := self._request():
+            self._task.request._accepted_at = accepted_at = monotonic()
+            request.time_start, request.worker_pid = time(), os.getpid()
+            request.on_accepted(os.getpid(), accepted_at)
+
+    def succeeded(self, result: Any, runtime: float, **_: Any) -> None:
+        if request := self._ended(None):
+            request.on_success((False, result, runtime))
+
+    def retried(self, reason: Any, einfo: Any, **_: Any) -> None:
+        if request := self._ended(reason.exc):
+            request.on_retry(einfo)
+
+    def failed(self, exception: BaseException, einfo: Any, **_: Any) -> None:
+        if request := self._ended(exception):
+            request.on_failure(einfo)
+
+    def _request(self) -> Request | None:
+        context = self._task.request
+        if not (context.is_eager or context.get("_request")):
+            context._request = self._class(context, task=self._task, app=self._task.app)
+        return None if context.is_eager else context._request
+
+    def _ended(self, error: BaseException | None) -> Request | None:
+        """Return the run's Request, once it has heard of the time limit that the run has passed."""
+        if request := self._request():
+            (hard, soft), accepted_at = request.time_limits, self._task.request.get("_accepted_at")
+            if hard and isinstance(error, TimeLimitExceeded) and accepted_at is None:
+                request.on_timeout(False, hard)  # another process has run it, and was killed
+            elif soft and accepted_at is not None and monotonic() - accepted_at >= soft:
+                request.on_timeout(True, soft)
+        return request
+
+
+def _relay_signals(worker: Supervisor) -> ExitStack:
+    connections = ExitStack()
+    for task in worker.app.tasks.values():
+        request_class = symbol_by_name(getattr(task, "Request", Request))
+        if request_class is Request or not (
+            isinstance(request_class, type) and issubclass(request_class, Request)
+        ):
+            continue
+        _refuse_unless_only_hooks(request_class)
+        relay = _Relay(task, request_class)
+        for signal, receiver in (
+            (signals.task_prerun, relay.accepted),
+            (signals.task_success, relay.succeeded),
+            (signals.task_retry, relay.retried),
+            (signals.task_failure, relay.failed),
+        ):
+            signal.connect(receiver, sender=task, weak=False)
+            connections.callback(signal.disconnect, receiver, sender=task)
+    return connections
+
+
+def _refuse_unless_only_hooks(request_class: type[Request]) -> None:
+    if methods := [name for name in _NEVER_CALLED if hasattr(request_class, name)]:
+        raise ImproperlyConfigured(
+            f"{request_class.__qualname__} overrides {', '.join(methods)}, which Potatoq never calls. "
+            "Move that code to the task's hooks or to signals. A Request's on_* methods work."
+        )
+
+
+hooks.extensions.append(_relay_signals)
