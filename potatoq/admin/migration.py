@@ -34,16 +34,13 @@ class QueueState:
     potatoq_workers: tuple[str, ...]
     depth: QueueDepth
     held_by_celery: int  # taken by a Celery worker, alive or dead, and not acknowledged
+    waiting_in_potatoq: int = 0  # where Celery cannot see them
 
     @property
     def stage(self) -> Stage:
         if self.potatoq_workers:
             return Stage.MIXED if self.celery_workers else Stage.POTATOQ
         return Stage.CELERY if self.celery_workers else Stage.UNSERVED
-
-    @property
-    def waiting_in_potatoq(self) -> int:
-        return (self.depth.delayed or 0) + (self.depth.throttled or 0)
 
 
 @dataclass(frozen=True)
@@ -64,6 +61,7 @@ def survey(app: Potatoq, only: Sequence[str] | None = None, timeout: float = 1.0
             tuple(worker.name for worker in found if name in worker.queues and worker.is_potatoq),
             inspection.depth(name),
             sum(inspection.rescue([name], overdue_only=False, dry_run=True)),
+            sum(inspection.withheld(name)),
         )
         for name in names
     ]

@@ -25,6 +25,14 @@ class Delayed:
     raw: bytes
 
 
+class Withheld(NamedTuple):
+    """The messages of a queue that no worker holds, and that Celery cannot see."""
+
+    waiting: int
+    # Interrupted or revoked. Celery would run them, even one that must not run twice.
+    unjudged: int
+
+
 class HoldLimit(NamedTuple):
     """How long a Celery worker can hold a delayed message, and what happens after that."""
 
@@ -64,6 +72,14 @@ class Inspection(ABC):
         These are the delayed and the throttled ones, and those under expired leases. Return how
         many moved.
         """
+
+    def withheld(self, queue: str) -> Withheld:
+        depth = self.depth(queue)
+        return Withheld((depth.delayed or 0) + (depth.throttled or 0), 0)
+
+    def hand_back_waiting(self, queue: str, limit: int) -> int:
+        """As `hand_back`, but leave what `withheld` counts as unjudged."""
+        return self.hand_back(queue, limit)
 
     def rescue(self, queues: Collection[str], overdue_only: bool, dry_run: bool) -> Iterator[int]:
         """Put back what Celery workers have not acknowledged, and yield the size of each batch.

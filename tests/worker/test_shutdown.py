@@ -54,6 +54,7 @@ def test_a_second_sigquit_interrupts_even_those(cluster):
     cluster.wait("worker_shutting_down")
     worker.signal(signal.SIGQUIT)
     assert worker.wait() == 0
+    assert "1 messages of queue 'celery' wait in the broker" in worker.log
     cluster.worker("--at-most-once", "*.payment", name="b")
     assert cluster.dead_letter(payment).reason == "interrupted"
 

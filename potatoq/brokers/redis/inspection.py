@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from potatoq.brokers.inspection import Delayed, HoldLimit, Inspection, QueueDepth
+from potatoq.brokers.inspection import Delayed, HoldLimit, Inspection, QueueDepth, Withheld
 from potatoq.brokers.redis.layout import label
 from potatoq.brokers.redis.plan import BATCH, Plan, batches
 from potatoq.brokers.redis.store import Store
@@ -64,12 +64,23 @@ class RedisInspection(Inspection):
                     expedited += [Delayed(queue, float(due), raw) for due, raw in found]
         return expedited
 
+    def withheld(self, queue: str) -> Withheld:
+        plan = self._store.plan(even_if_full=False)
+        counts = plan.step("withheld", plan.queue(queue))
+        return Withheld(*self._store.run(plan)[counts])
+
     def hand_back(self, queue: str, limit: int) -> int:
+        return self._hand_back(queue, limit, unjudged_too=True)
+
+    def hand_back_waiting(self, queue: str, limit: int) -> int:
+        return self._hand_back(queue, limit, unjudged_too=False)
+
+    def _hand_back(self, queue: str, limit: int, unjudged_too: bool) -> int:
         recover_inboxes(self._store, [queue])
         total = 0
         while total < limit:
             plan = self._store.plan()
-            position = plan.step("hand_back", plan.queue(queue), limit - total)
+            position = plan.step("hand_back", plan.queue(queue), limit - total, int(unjudged_too))
             if not (moved := self._store.run(plan)[position]):
                 break
             total += moved

@@ -182,6 +182,21 @@ class TestWhatCeleryCanSee:
         assert drain(kombu) == []
         assert worker.take(1) == ["t"]
 
+    def test_nothing_that_awaits_a_verdict_when_a_worker_hands_back(self, harness, kombu, worker):
+        harness.publish("interrupted", "abandoned")
+        interrupted = worker.claim()
+        abandoned = harness.worker(lease_seconds=SHORT_LEASE).claim()
+        worker.consumer.interrupt(interrupted.token, Interruption.WORKER_LOST)
+        harness.publish(task("high", rank=1), task("low", rank=-1))
+        harness.publish(*(task(name, due=abandoned.claimed_at + HOUR) for name in ("later", "revoked")))
+        inspection = harness.broker.inspection
+        inspection.expedite(["revoked"])
+        harness.await_time(abandoned.claimed_at + SHORT_LEASE + 0.01)
+
+        assert inspection.withheld("q") == (3, 3)
+        assert inspection.hand_back_waiting("q", 100) == 3
+        assert (drain(kombu), inspection.withheld("q")) == (["high", "low", "later"], (0, 3))
+
     def test_everything_but_live_leases_after_a_hand_back(self, harness, kombu, worker):
         harness.publish("running", "throttled", "abandoned")
         assert [worker.admit(worker.claim(), RateGate("g", 1 / HOUR)) for _ in range(2)] == [True, False]

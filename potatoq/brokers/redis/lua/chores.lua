@@ -54,6 +54,13 @@ function steps.depth(at, ...)
   return {ready, call('ZCARD', queue.leases), call('ZCARD', queue.delayed), call('ZCARD', queue.throttled)}
 end
 
+function steps.withheld(at)
+  local queue = queue_at(at)
+  local first = call('ZCOUNT', queue.ranked, FIRST, FIRST)
+  local private = call('ZCARD', queue.ranked) + call('ZCARD', queue.delayed) + call('ZCARD', queue.throttled)
+  return {private - first, first + call('ZCOUNT', queue.leases, '-inf', now)}
+end
+
 -- Return due time and envelope of the messages at these positions of `delayed`.
 function steps.delayed(at, first, last)
   local queue, found = queue_at(at), {}
@@ -79,28 +86,31 @@ function steps.expedite(at, id)
 end
 
 -- Remove one message that only Potatoq can see. Return it, and whether it belongs at the head.
-local function take_private(queue)
-  for _, token in ipairs(expired_leases(queue, 16)) do
+local function take_private(queue, unjudged_too)
+  for _, token in ipairs(unjudged_too and expired_leases(queue, 16) or {}) do
     local m = end_lease(queue, token)
     if m then return m, true end
   end
-  local urgent = call('ZREVRANGEBYSCORE', queue.ranked, '(0', '-inf', 'LIMIT', 0, 1)[1]
+  local urgent = call('ZREVRANGEBYSCORE', queue.ranked, '(0', unjudged_too and FIRST or '(' .. FIRST, 'LIMIT', 0, 1)[1]
   if urgent then
     call('ZREM', queue.ranked, urgent)
     return read_record(urgent, 17), true
   end
   local throttled = call('ZPOPMIN', queue.throttled)[1]
   if throttled then return read_throttled(throttled), false end
-  local patient = call('ZPOPMIN', queue.ranked)[1]
-  if patient then return read_record(patient, 17), false end
+  local patient = call('ZRANGEBYSCORE', queue.ranked, 0, '+inf', 'LIMIT', 0, 1)[1]
+  if patient then
+    call('ZREM', queue.ranked, patient)
+    return read_record(patient, 17), false
+  end
   local delayed = call('ZRANGE', queue.delayed, 0, 0)[1]
   return delayed and unpark(queue, delayed), false
 end
 
-function steps.hand_back(at, limit)
+function steps.hand_back(at, limit, unjudged_too)
   local queue, moved = queue_at(at), 0
   while moved < tonumber(limit) and budget >= 1 do
-    local m, ahead = take_private(queue)
+    local m, ahead = take_private(queue, unjudged_too == '1')
     if not m then break end
     call(ahead and 'RPUSH' or 'LPUSH', list_of(queue, m.list), m.raw)
     spend(#m.raw)
