@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
+from potatoq import states
 from potatoq.admin import payloads
 from potatoq.brokers.values import DeadLetter, Outgoing, Route
 from potatoq.exceptions import CeleryError
@@ -128,6 +129,8 @@ def _start_afresh(message: Message) -> None:
 def _forget_failure(backend: Backend, task_id: str) -> None:
     if not (backend.enabled and task_id):
         return
+    if backend.get_state(task_id) == states.SUCCESS:
+        return  # someone else has just replayed it
     is_tracked = backend.tracks_queued and backend.task_result_exists(task_id)
     backend.forget(task_id)
     if is_tracked:

@@ -253,3 +253,10 @@ def test_the_commands_in_the_guide_work(app):
         invoke(app, *shlex.split(line.replace("$TASK_ID", "t1")))
     assert (letters(app), app.broker.inspection.depth("celery").ready) == ([], 1)
     assert all(f"| `{reason}` |" in page for reason in Reason)
+
+
+def test_a_replay_never_erases_the_success_of_an_earlier_one(app):
+    letter = bury(app, task_id="t1")
+    app.backend.mark_as_done("t1", "charged")
+    assert failed.replay(app.broker, app.backend, letter.id)
+    assert app.backend.get_result("t1") == "charged"
