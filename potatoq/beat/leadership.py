@@ -9,6 +9,7 @@ import time
 from typing import TYPE_CHECKING, Self
 
 from potatoq.beat import ledger, logger
+from potatoq.brokers.grace import Grace
 from potatoq.exceptions import BrokerUnavailable
 from potatoq.protocol.ids import new_id
 
@@ -29,7 +30,7 @@ class Leadership:
         self.stuck_after = max(10 * self.lease, 300)
         self.progress = time.monotonic()  # the main loop sets it
         self._held = (0, 0.0)  # the term, and when its lease ends
-        self._connected_at: float | None = None
+        self._grace = Grace(self.lease, LONGEST_ROUND)
         self._last_note = ""
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="potatoq-beat-lease", daemon=True)
@@ -62,7 +63,7 @@ class Leadership:
                     pause = 0.0
                 self._note(standing)
             except Exception as error:  # whatever it is, the schedule must go on once it is mended
-                self._connected_at = None
+                self._grace.interrupt()
                 self._note(f"Beat cannot use the broker, and keeps trying: {error}")
 
     def _campaign(self) -> str:
@@ -77,10 +78,7 @@ class Leadership:
         return f"Standing by: another beat leads {self.role!r}."
 
     def _do_chores(self) -> bool:
-        now = time.monotonic()
-        self._connected_at = self._connected_at or now
-        # After an outage, workers get a whole lease to renew before their tasks are taken back.
-        return self.app.broker.upkeep(list(self.app.amqp.queues), now - self._connected_at >= self.lease)
+        return self.app.broker.upkeep(list(self.app.amqp.queues), self._grace.has_passed(time.monotonic()))
 
     def _note(self, text: str) -> None:
         if text != self._last_note:
