@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kombu.exceptions import ContentDisallowed
@@ -22,7 +23,7 @@ from potatoq.exceptions import (
 from potatoq.protocol.message import Message, UnreadableMessage
 from potatoq.protocol.stamps import stamp_keys
 from potatoq.protocol.tasks import Call, header_fields, read_call
-from potatoq.worker import reporting
+from potatoq.worker import hooks, reporting
 from potatoq.worker.attempt import Attempt
 from potatoq.worker.execution import execute
 from potatoq.worker.outcomes import Failed, Outcome, Reason, Retrying, Revoked, Succeeded
@@ -83,6 +84,8 @@ def _handle_call(attempt: Attempt, call: Call) -> Settlement | None:
             return settle(attempt, Failed(error))
     if signals.task_received.receivers:
         signals.task_received.send(sender=attempt.slot.worker, request=Request(attempt))
+    if hooks.around_run:
+        return hooks.around_run(task, attempt.request, partial(execute, attempt, task))  # type: ignore[no-any-return]
     return execute(attempt, task)
 
 
@@ -102,10 +105,11 @@ def _outcome_without_running(attempt: Attempt, call: Call) -> Outcome | None:
 
 
 def _stored_success(attempt: Attempt) -> Succeeded | None:
-    if not (attempt.backend.enabled and attempt.backend.persistent):
+    backend = attempt.backend
+    if not (backend.enabled and backend.persistent and backend.success_is_final):
         return None
     try:
-        record = attempt.patiently("read a result", lambda: attempt.backend.get_task_meta(attempt.request.id))
+        record = attempt.patiently("read a result", lambda: backend.get_task_meta(attempt.request.id))
     except Exception:
         reporting.mishaps.exception("The record of task %r cannot be read, so it runs.", attempt.request.id)
         return None
