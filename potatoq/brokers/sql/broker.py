@@ -41,7 +41,10 @@ class SqlBroker(Broker):
             risks.append(
                 "The transport option fsync is off, so a power cut can lose the latest accepted tasks."
             )
-        return risks
+        if self.config.use_ssl:
+            risks.append("broker_use_ssl has no effect on a SQL broker. For TLS, add ?sslmode= to the URL.")
+        unused = sorted(self.config.transport_options.keys() - {"fsync", "polling_interval"})
+        return risks + [f"The transport option {name} has no effect on a SQL broker." for name in unused]
 
     def publish(self, batch: Sequence[Outgoing], timeout: float, retry: bool = True) -> dict[str, str]:
         if (session := session_for(self.database)) is not self.database:

@@ -31,6 +31,13 @@ def test_start_up_says_that_sqlite_serves_one_host(connect, sqlite_url):
     assert "one host" in connect(sqlite_url).check()[0]
 
 
+def test_settings_of_other_brokers_are_reported(connect, sqlite_url):
+    broker = connect(sqlite_url, use_ssl=True, transport_options={"sep": ":", "polling_interval": 2})
+    _, tls, option = broker.check()
+    assert "broker_use_ssl has no effect" in tls
+    assert "option sep has no effect" in option
+
+
 @pytest.mark.parametrize("options", [{"fsync": "no"}, {"polling_interval": 0}, {"polling_interval": "1"}])
 def test_a_bad_option_is_named(connect, sqlite_url, options):
     with pytest.raises(ImproperlyConfigured, match=next(iter(options))):
