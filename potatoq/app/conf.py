@@ -223,7 +223,7 @@ class Settings(MutableMapping[str, Any]):
                 self._load_sources()
         if is_first:
             self._on_loaded()
-            self._warn_of_mistakes(self._written())
+            self._warn_of_mistakes(self.written())
         # While the source is being imported, it may itself read what has been written so far.
         return self._layers or [self.changes]
 
@@ -246,7 +246,7 @@ class Settings(MutableMapping[str, Any]):
 
     def problems(self) -> list[Problem]:
         """Return what is misspelt, outdated, unknown, without effect or refused."""
-        return [*conf_problems.of_keys(self._written(), self), *conf_problems.of_values(self)]
+        return [*conf_problems.of_keys(self.written(), self), *conf_problems.of_values(self)]
 
     def refuse_unsupported(self) -> None:
         """Raise if a worker cannot do what the settings ask for."""
@@ -259,7 +259,7 @@ class Settings(MutableMapping[str, Any]):
         from potatoq.utils.censor import censor
 
         shown = {name: self[name] for name in SETTINGS if with_defaults or self.is_explicit(name)}
-        for key, value in self._written().items():
+        for key, value in self.written().items():
             if canonical(key, self.namespace) not in SETTINGS:
                 shown[key] = value
         return censor(shown) if censored else shown
@@ -267,7 +267,7 @@ class Settings(MutableMapping[str, Any]):
     def humanize(self, with_defaults: bool = False, censored: bool = True) -> str:
         return "\n".join(f"{key}: {value!r}" for key, value in self.table(with_defaults, censored).items())
 
-    def _written(self) -> dict[str, Any]:
+    def written(self) -> dict[str, Any]:
         """Return the keys that seem meant for us, among all that Django or Flask keep beside them."""
         layers = self._layers or self._load()
         return {

@@ -110,16 +110,24 @@ def warn_of_misspelt(task: Task[..., Any], given: dict[str, Any]) -> None:
     inherited = type(task).__base__
     for option, value in given.items():
         # A plain value under a method's name, such as time_limits=60, is no option either.
-        if option in _OTHER_OPTIONS or (
-            hasattr(inherited, option) and (callable(value) or _is_option(inherited, option))
-        ):
-            continue
-        from difflib import get_close_matches
-
-        known = [name for name in dir(inherited) if name[0] != "_" and _is_option(inherited, name)]
-        for meant in get_close_matches(option, [*known, *_OTHER_OPTIONS], 1, 0.88):
+        overrides_method = hasattr(inherited, option) and callable(value)
+        if not overrides_method and (meant := option_meant_by(option, inherited)):
             message = f"{option} is not an option of the task {task.name}. Did you mean {meant}?"
             warnings.warn(message, SettingWarning, stacklevel=2)
+
+
+def option_meant_by(option: str, task_class: type | None) -> str | None:
+    """Return the option that an unknown one was probably meant to be."""
+    if option in _OTHER_OPTIONS or option in _WITHOUT_EFFECT:
+        return None
+    if hasattr(task_class, option) and _is_option(task_class, option):
+        return None
+    from difflib import get_close_matches
+
+    known = [name for name in dir(task_class) if name[0] != "_" and _is_option(task_class, name)]
+    return next(
+        iter(get_close_matches(option.removeprefix("task_"), [*known, *_OTHER_OPTIONS], 1, 0.88)), None
+    )
 
 
 def _is_option(task_class: type | None, name: str) -> bool:
