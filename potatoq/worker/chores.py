@@ -6,6 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from potatoq.app.policies import rate_gate_key
 from potatoq.brokers.shared_state import PAUSED_QUEUES, RATE_LIMITS
 from potatoq.worker.outages import OUTAGES, Backoff
 
@@ -38,5 +39,15 @@ def do_chores(worker: Supervisor, closing: threading.Event) -> None:
 
 def read_standing_orders(worker: Supervisor) -> None:
     """Follow the pauses and rate limits that operators have stored."""
-    state = worker.app.broker.state
+    state, before = worker.app.broker.state, worker.steering.orders.rate_limits
     worker.steering.follow(paused=set(state.read(PAUSED_QUEUES)), rate_limits=state.read(RATE_LIMITS))
+    after = worker.steering.orders.rate_limits
+    for task_name in {*before, *after} if worker.ready.is_set() else ():
+        if before.get(task_name) != after.get(task_name):
+            reopen_rate_gates(worker, task_name)
+
+
+def reopen_rate_gates(worker: Supervisor, task_name: str) -> None:
+    """Offer again what this worker may have turned away under a limit that has changed since."""
+    for owner in (None, worker.hostname):
+        worker.app.broker.state.reopen_gate(rate_gate_key(task_name, owner))

@@ -25,6 +25,7 @@ from potatoq.protocol.stamps import stamp_keys
 from potatoq.protocol.tasks import Call, header_fields, read_call
 from potatoq.worker import hooks, reporting
 from potatoq.worker.attempt import Attempt
+from potatoq.worker.chores import reopen_rate_gates
 from potatoq.worker.execution import execute
 from potatoq.worker.outcomes import Failed, Outcome, Reason, Retrying, Revoked, Succeeded
 from potatoq.worker.request import Request
@@ -171,9 +172,13 @@ def _passes_gates(attempt: Attempt, task: Task[..., Any]) -> bool:
     )
     if not gates:
         return True
-    return attempt.patiently(
-        "pass a limit", lambda: slot.lane.admit(attempt.delivery, attempt.message, gates)
-    )
+    if attempt.patiently("pass a limit", lambda: slot.lane.admit(attempt.delivery, attempt.message, gates)):
+        return True
+    # If the limit has just changed, its gate was reopened before this message came to wait there.
+    applied, newest = slot.orders.rate_limits, slot.worker.bulletin.read()[1].rate_limits
+    if applied.get(task.name) != newest.get(task.name):
+        attempt.patiently("reopen a gate", lambda: reopen_rate_gates(slot.worker, task.name))
+    return False
 
 
 def _unknown_task(attempt: Attempt) -> Failed:

@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 from potatoq.app.control import rate_text, store_rate_limit
-from potatoq.app.policies import rate_gate_key
 from potatoq.app.revokes import listed_ids, mark_unstarted_as_revoked, store_revoked_ids, store_revoked_stamps
 from potatoq.protocol.control import read_stamps, signal_named
 from potatoq.protocol.stamps import stamp_keys
-from potatoq.worker.chores import read_standing_orders
+from potatoq.worker.chores import read_standing_orders, reopen_rate_gates
 from potatoq.worker.control import holdings
 from potatoq.worker.control.panel import State, control_command, nok, ok
 from potatoq.worker.reporting import printable
@@ -74,8 +73,7 @@ def rate_limit(state: State, task_name: str, rate_limit: Any, reset: bool = Fals
         store_rate_limit(state.app, task_name, text)
         read_standing_orders(state.consumer)
     state.consumer.steering.set_rate_limit(task_name, text)
-    for owner in (None, state.hostname):
-        state.app.broker.state.reopen_gate(rate_gate_key(task_name, owner))
+    reopen_rate_gates(state.consumer, task_name)
     if reset:
         return ok("rate limit reset successfully")
     return ok("new rate limit set successfully" if text else "rate limit disabled successfully")
