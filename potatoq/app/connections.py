@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from potatoq.brokers.values import BrokerConfig, DeadLetterLimits
+from potatoq.app.priority import AMQP_SCHEMES
+from potatoq.app.queues import Queues
+from potatoq.brokers.values import AmqpOptions, BrokerConfig, DeadLetterLimits, ListenerQueues
+from potatoq.exceptions import ImproperlyConfigured
 from potatoq.utils.functional import maybe_list
 
 if TYPE_CHECKING:
@@ -25,7 +29,8 @@ _URL_PARTS = {
     "port": "broker_port",
     "virtual_host": "broker_vhost",
 }
-_SQL_SCHEMES = ("postgres://", "postgresql://", "sqlite://")
+_STORE_SCHEMES = ("redis://", "rediss://", "redis+", "rediss+", "sentinel://", *_SQL_SCHEMES)
+_REDIS_PARTS = ("db", "username", "password")
 
 
 class KombuAccess:
@@ -92,9 +97,10 @@ def _sqlite_url(app: KombuAccess) -> str:
 
 
 def broker_config(app: KombuAccess) -> BrokerConfig:
-    conf = app.conf
+    conf, url = app.conf, broker_url(app)
+    is_amqp = url.startswith(AMQP_SCHEMES)
     return BrokerConfig(
-        url=broker_url(app),
+        url=url,
         transport_options=conf.broker_transport_options,
         use_ssl=conf.broker_use_ssl or None,
         lease_seconds=conf.task_lease_seconds,
@@ -103,6 +109,47 @@ def broker_config(app: KombuAccess) -> BrokerConfig:
         dead_letters=DeadLetterLimits(
             conf.dead_letter_max_age, conf.dead_letter_max_count, conf.dead_letter_max_bytes
         ),
+        state=_state_config(conf) if is_amqp else None,
+        amqp=_amqp_options(app) if is_amqp else AmqpOptions(),
+    )
+
+
+def _state_config(conf: Settings) -> BrokerConfig | None:
+    """Choose the store from the settings alone, so that every process chooses the same."""
+    if conf.state_url:
+        url = ";".join(map(str, maybe_list(conf.state_url)))
+        if not url.startswith(_STORE_SCHEMES):
+            raise ImproperlyConfigured("state_url must be a redis://, postgresql:// or sqlite:// URL.")
+        return BrokerConfig(url, connect_timeout=conf.broker_connection_timeout)
+    url = conf.result_backend
+    if not (isinstance(url, str) and url.startswith(_STORE_SCHEMES)):
+        return None
+    if url.endswith("://"):
+        url += f"{conf.get('redis_host') or 'localhost'}:{conf.get('redis_port') or 6379}"
+    given = {name: conf[f"redis_{name}"] for name in _REDIS_PARTS if conf.is_explicit(f"redis_{name}")}
+    options = given | (conf.get("result_backend_transport_options") or {})
+    return BrokerConfig(url, options, conf.get("redis_backend_use_ssl"))
+
+
+def _amqp_options(app: KombuAccess) -> AmqpOptions:
+    conf = app.conf
+    retention = conf.task_revoke_retention
+    types = {(queue.queue_arguments or {}).get("x-queue-type") for queue in Queues(conf).values()}
+    has_celery_ladder = app.defaults.like_celery and "quorum" in types
+
+    def queues(prefix: str) -> ListenerQueues:
+        return ListenerQueues(
+            *(conf[f"{prefix}_{part}"] for part in ("ttl", "expires", "exclusive", "durable"))
+        )
+
+    return AmqpOptions(
+        heartbeat=conf.broker_heartbeat,
+        login_method=conf.broker_login_method,
+        failover_strategy=conf.broker_failover_strategy,
+        celery_ladder=conf.broker_native_delayed_delivery_queue_type if has_celery_ladder else None,
+        revoke_retention=retention.total_seconds() if isinstance(retention, timedelta) else retention,
+        control_queues=queues("control_queue"),
+        event_queues=queues("event_queue"),
     )
 
 

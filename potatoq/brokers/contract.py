@@ -33,6 +33,7 @@ class Capability(Enum):
     CONCURRENCY_LIMITS = auto()
     UNIQUE_KEYS = auto()
     EXACT_PRIORITY = auto()
+    INSPECT_QUEUES = auto()  # count the running messages, and list the ready ones
 
 
 class Broker(ABC):
@@ -53,6 +54,10 @@ class Broker(ABC):
     @abstractmethod
     def check(self) -> list[str]:
         """Connect, and return a sentence for each way in which this server could lose tasks."""
+
+    def check_time_limit(self, seconds: float) -> list[str]:
+        """Return a warning if the server may take a message back before a run this long has ended."""
+        return []
 
     @abstractmethod
     def publish(self, batch: Sequence[Outgoing], timeout: float, retry: bool = True) -> dict[str, str]:

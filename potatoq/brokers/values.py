@@ -23,6 +23,29 @@ class DeadLetterLimits:
 
 
 @dataclass(frozen=True, slots=True)
+class ListenerQueues:
+    """How RabbitMQ declares the queues of control messages, or those of events."""
+
+    ttl: float | None
+    expires: float | None
+    exclusive: bool = True
+    durable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class AmqpOptions:
+    """The settings that only RabbitMQ reads."""
+
+    heartbeat: float | None = 60
+    login_method: str | None = None
+    failover_strategy: Any = None
+    celery_ladder: str | None = None  # the queue type of Celery's delay queues, if its producers use them
+    revoke_retention: float = 30 * 86400
+    control_queues: ListenerQueues = ListenerQueues(ttl=300, expires=10)
+    event_queues: ListenerQueues = ListenerQueues(ttl=5, expires=60)
+
+
+@dataclass(frozen=True, slots=True)
 class BrokerConfig:
     """The settings that drivers read, so that none of them needs the app."""
 
@@ -33,6 +56,8 @@ class BrokerConfig:
     connect_timeout: float = 4.0
     pool_limit: int | None = 10
     dead_letters: DeadLetterLimits = DeadLetterLimits()
+    state: BrokerConfig | None = None  # a store for shared state, for a broker that has none of its own
+    amqp: AmqpOptions = AmqpOptions()
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from potatoq.brokers.contract import Broker, Capability
+from potatoq.brokers.values import BrokerConfig
 from potatoq.protocol.ids import new_id
 from tests.contract.harness import Harness, Worker
 from tests.support.proxy import Proxy
@@ -22,13 +23,18 @@ class Kind:
     over_tcp: bool = True  # tests that use `proxy` need it
     urgent_priority: int = 9  # in Celery's `priority` property
     patient_priority: int = 0
+    state_fixture: str | None = None  # gives the URL of a store for shared state
+    only: frozenset[Capability] | None = None  # run just the tests that need one of these
 
 
+OF_A_STORE = frozenset({Capability.LIST_DELAYED, Capability.CONCURRENCY_LIMITS, Capability.UNIQUE_KEYS})
 KINDS = {
     "redis": Kind("redis_url", urgent_priority=0, patient_priority=9),
     "memory": Kind("memory_url", over_tcp=False),
     "sqlite": Kind("sqlite_url", over_tcp=False),
     "postgres": Kind("postgres_url"),
+    "rabbitmq": Kind("rabbitmq_url", frozenset()),
+    "rabbitmq+redis": Kind("rabbitmq_url", OF_A_STORE, state_fixture="redis_url", only=OF_A_STORE),
 }
 
 
@@ -42,7 +48,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         fitting = {
             name: kind
             for name, kind in KINDS.items()
-            if needed <= kind.capabilities and (kind.over_tcp or "proxy" not in metafunc.fixturenames)
+            if needed <= kind.capabilities
+            and (kind.only is None or needed & kind.only)
+            and (kind.over_tcp or "proxy" not in metafunc.fixturenames)
         }
         metafunc.parametrize("kind", fitting.values(), ids=fitting)
 
@@ -63,8 +71,9 @@ def url(kind: Kind, request: pytest.FixtureRequest) -> str:
 
 
 @pytest.fixture
-def harness(url: str) -> Iterator[Harness]:
-    with Harness(url) as harness:
+def harness(url: str, kind: Kind, request: pytest.FixtureRequest) -> Iterator[Harness]:
+    state = BrokerConfig(request.getfixturevalue(kind.state_fixture)) if kind.state_fixture else None
+    with Harness(url, state=state) as harness:
         yield harness
 
 

@@ -79,6 +79,7 @@ class TestOperators:
         assert listed[0].due == pytest.approx(now + HOUR, abs=0.01)
         assert len(broker.inspection.delayed(["q"], 1000)) == 2
 
+    @pytest.mark.needs(Capability.EXACT_PRIORITY)
     def test_end_a_delay_and_the_task_comes_first(self, harness, broker, now, worker):
         harness.publish("ready")
         (moved,) = broker.inspection.expedite(["third", "unknown"])
@@ -86,6 +87,15 @@ class TestOperators:
         delivery = worker.claim()
         assert (worker.id_of(delivery), delivery.expedited, delivery.interrupted_runs) == ("third", True, 0)
         assert broker.inspection.depth("q").delayed == 1
+
+    def test_end_a_delay_and_the_task_runs_just_once(self, harness, broker, worker):
+        due = broker.state.now() + 4
+        harness.publish(task("early", due=due), task("witness", due=due + 1))
+        assert len(broker.inspection.expedite(["early"])) == 1
+        delivery = worker.claim()
+        assert (worker.id_of(delivery), delivery.expedited) == ("early", True)
+        assert worker.finish(delivery)
+        assert worker.take(1) == ["witness"]
 
     def test_expedite_every_message_of_an_id(self, harness, broker, now):
         harness.publish(task("first", due=now + HOUR), task("first!", due=now + HOUR))

@@ -24,6 +24,10 @@ def running(harness, worker):
     return deliveries[0]
 
 
+def one_if_counted(broker):
+    return 1 if Capability.INSPECT_QUEUES in broker.capabilities else None
+
+
 def test_queues_are_known_once_published_to_or_consumed(harness, broker):
     harness.publish(task("t", "published"))
     harness.worker("consumed")
@@ -44,18 +48,22 @@ def test_a_purge_spares_other_queues(harness, broker):
 
 @pytest.mark.needs(Capability.LIST_DELAYED)
 def test_depth_counts_each_state(broker, running):
-    assert broker.inspection.depth("q") == QueueDepth(ready=4, running=1, delayed=2, throttled=3)
+    assert broker.inspection.depth("q") == QueueDepth(
+        ready=4, running=one_if_counted(broker), delayed=2, throttled=3
+    )
 
 
 @pytest.mark.needs(Capability.LIST_DELAYED)
 def test_a_purge_deletes_all_but_what_is_running(broker, worker, running):
     assert broker.inspection.purge("q") == 9
-    assert broker.inspection.depth("q") == QueueDepth(ready=0, running=1, delayed=0, throttled=0)
+    assert broker.inspection.depth("q") == QueueDepth(
+        ready=0, running=one_if_counted(broker), delayed=0, throttled=0
+    )
     assert worker.finish(running)
     assert worker.finds_nothing()
 
 
-@pytest.mark.needs(Capability.LIST_DELAYED, Capability.EXACT_PRIORITY)
+@pytest.mark.needs(Capability.INSPECT_QUEUES, Capability.EXACT_PRIORITY)
 def test_ready_messages_are_listed_in_the_order_of_their_claims(harness, broker, worker):
     harness.publish(task("last", rank=-1), "second", "third", task("first", rank=1))
     listed = [broker.decode(raw).task_id for raw in broker.inspection.ready("q", 10)]

@@ -1,0 +1,188 @@
+"""The RabbitMQ driver's entry point."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from potatoq.brokers import open_broker
+from potatoq.brokers.contract import Broker, Capability, Consumer
+from potatoq.brokers.rabbitmq import dead_letters, ladder, topology, wire
+from potatoq.brokers.rabbitmq.broadcast import RabbitMQBroadcast
+from potatoq.brokers.rabbitmq.delay_index import DelayIndex
+from potatoq.brokers.rabbitmq.errors import Conflict
+from potatoq.brokers.rabbitmq.inspection import KNOWN_QUEUES, RabbitMQInspection
+from potatoq.brokers.rabbitmq.lines import Lines
+from potatoq.brokers.rabbitmq.link import MAIN
+from potatoq.brokers.rabbitmq.log_store import LogStore
+from potatoq.brokers.rabbitmq.permits import Permits
+from potatoq.brokers.rabbitmq.publisher import Publisher, Shipment
+from potatoq.brokers.rabbitmq.server import Server
+from potatoq.brokers.rabbitmq.state import RabbitMQState
+from potatoq.brokers.values import BrokerConfig, Outgoing
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
+from potatoq.protocol.message import Message
+
+if TYPE_CHECKING:
+    from potatoq.brokers.rabbitmq.consumer import RabbitMQConsumer
+
+_WITH_A_STORE = frozenset({Capability.LIST_DELAYED, Capability.CONCURRENCY_LIMITS, Capability.UNIQUE_KEYS})
+_RARE_CHORES_SECONDS = 10.0
+
+
+class RabbitMQBroker(Broker):
+    state: RabbitMQState
+    dead_letters: dead_letters.RabbitMQDeadLetters
+
+    def __init__(self, config: BrokerConfig) -> None:
+        super().__init__(config)
+        self.server = Server(config)
+        self.publisher = Publisher(self.server)
+        self._store = open_broker(config.state) if config.state else None
+        store = self._store.state if self._store else LogStore(self.server, self.publisher)
+        self.log = store.log if isinstance(store, LogStore) else None
+        self.capabilities = _WITH_A_STORE if self._store else frozenset()
+        self.state = RabbitMQState(self, store)
+        self.delay_index = DelayIndex(self) if self._store else None
+        self.permits, self.lines = Permits(self), Lines(self)
+        self.broadcast = RabbitMQBroadcast(self.server)
+        self.inspection = RabbitMQInspection(self)
+        self.dead_letters = dead_letters.RabbitMQDeadLetters(self)
+        self.consumers: weakref.WeakSet[RabbitMQConsumer] = weakref.WeakSet()
+        self._rare_chores_at = 0.0
+
+    def require_store(self, what: str) -> None:
+        if not self._store:
+            raise ImproperlyConfigured(
+                f"{what} needs a store beside RabbitMQ. Set state_url to a Redis or SQL URL."
+            )
+
+    def check(self) -> list[str]:
+        warnings = []
+        with self.server.readers.borrowed() as link:
+            for name, arguments in self.dead_letters.arguments.items():
+                try:
+                    topology.create_queue(link, name, arguments)
+                except Conflict as conflict:
+                    warnings.append(f"Set a policy on {name} to change its limits. {conflict}")
+        self.state.read(KNOWN_QUEUES)
+        return warnings
+
+    def check_time_limit(self, seconds: float) -> list[str]:
+        if seconds <= topology.DEFAULT_CONSUMER_TIMEOUT:
+            return []
+        with self.server.readers.borrowed() as link:
+            version = link.version
+        is_lifted = tuple(int(part) for part in version.split(".")[:2] if part.isdigit()) >= (3, 12)
+        runs = "without a time limit" if math.isinf(seconds) else f"for {seconds:g} s"
+        fix = (
+            "Queues that Potatoq created are exempt. Give the others a consumer-timeout policy"
+            if is_lifted
+            else "Raise consumer_timeout in rabbitmq.conf"
+        )
+        return [
+            f"A task may run {runs}, and RabbitMQ {version} takes a message back after consumer_timeout, "
+            f"which is {topology.DEFAULT_CONSUMER_TIMEOUT} s unless it was raised. The run is then "
+            f"repeated. {fix}."
+        ]
+
+    def publish(self, batch: Sequence[Outgoing], timeout: float, retry: bool = True) -> dict[str, str]:
+        try:
+            return self.send_unique(
+                batch, timeout, partial(self.publisher.publish, timeout=timeout, retry=retry)
+            )
+        except BrokerUnavailable as error:
+            raise PublishError(f"Not sent: its unique key cannot be checked. {error}") from error
+
+    def send_unique(
+        self, batch: Sequence[Outgoing], timeout: float, send: Callable[[Shipment], None]
+    ) -> dict[str, str]:
+        """Send all but the duplicates. A key is only lent until its message is confirmed."""
+        duplicates, wanted, keys = {}, [], []
+        try:
+            for outgoing in batch:
+                if unique := outgoing.unique:
+                    task_id = outgoing.message.task_id
+                    owner = self.state.reserve(
+                        replace(unique, seconds=min(unique.seconds, timeout + 1)), task_id
+                    )
+                    if owner != task_id:
+                        duplicates[task_id] = owner
+                        continue
+                    keys.append((unique, task_id))
+                wanted.append(self._listed(outgoing) if outgoing.due else outgoing)
+            if wanted:
+                send(self.publisher.shipment(wanted))
+        except (BrokerUnavailable, PublishError):
+            with suppress(BrokerUnavailable):
+                for unique, task_id in keys:
+                    self.state.unreserve(unique, task_id)
+            raise
+        with suppress(BrokerUnavailable):  # a duplicate may then get through, but the messages are safe
+            for unique, task_id in keys:
+                self.state.reserve(unique, task_id)
+        return duplicates
+
+    def consumer(self, name: str) -> Consumer:
+        from potatoq.brokers.rabbitmq.consumer import RabbitMQConsumer
+
+        consumer = RabbitMQConsumer(self)
+        self.consumers.add(consumer)
+        return consumer
+
+    def upkeep(self, queues: Sequence[str], recover: bool) -> bool:
+        if self.consumers:
+            lines = self.lines.occupied(queues)
+            for consumer in list(self.consumers):
+                consumer.note_lines(lines)
+        if monotonic() < self._rare_chores_at:
+            return False
+        if self._store:
+            self._store.upkeep([], recover=False)  # which prunes its revokes
+        self.state.send_unsent()
+        more = any([self.dead_letters.prune(), self._forward_strays()])
+        self._rare_chores_at = 0.0 if more else monotonic() + _RARE_CHORES_SECONDS
+        return more
+
+    def decode(self, raw: bytes) -> Message:
+        return wire.unpack(raw)
+
+    def close(self) -> None:
+        self.dead_letters.close()
+        self.server.close()
+        if self._store:
+            self._store.close()
+
+    def _listed(self, outgoing: Outgoing) -> Outgoing:
+        route, due = outgoing.route, outgoing.due
+        if not (self.delay_index and due) or route.exchange or due <= time.time():
+            return outgoing
+        ticket = self.delay_index.enter(outgoing.message, route.routing_key, due)
+        return replace(outgoing, message=wire.copy_of(outgoing.message, wire.Trip(ticket=ticket)))
+
+    def _forward_strays(self) -> bool:
+        """Deliver a message that came due while its queue was gone, or else keep it as a dead letter."""
+        with self.server.readers.borrowed() as link:
+            if not (frame := topology.ready_in(link, ladder.STRAYS) and link.get(ladder.STRAYS)):
+                return False
+            tag, _, origin = frame.delivery()
+            queue = wire.read_origin(origin)[1]
+            try:
+                try:
+                    self.publisher.send(Shipment([wire.Packet("", queue, frame.properties, frame.body)]))
+                except PublishError as error:
+                    raw = wire.pack(wire.origin("", queue), frame.properties, frame.body)
+                    self.dead_letters.add_undeliverable(queue, raw, error)
+            except BrokerUnavailable:
+                link.abandon()  # which puts it back
+                raise
+            link.ack(MAIN, tag)
+            link.flush()
+        return True

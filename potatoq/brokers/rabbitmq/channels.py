@@ -1,0 +1,220 @@
+"""The channels of a consuming connection, and how many messages they may bring.
+
+A message arrives through a tap or a fetch. A tap is a consumer with a prefetch of one, so it is shut
+while its message is unacknowledged, and can be cancelled then with nothing on the way. Each tap and
+each fetch has its own channel, so a channel that RabbitMQ closes costs one slot its work.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from amqp import spec
+from amqp.spec import Basic
+
+from potatoq.brokers.rabbitmq import errors, topology
+from potatoq.brokers.rabbitmq.link import MAIN, Frame, Link
+
+if TYPE_CHECKING:
+    from kombu import Queue
+
+_KEPT_CHANNELS = 200  # beyond these, one that falls idle is closed
+
+
+@dataclass(slots=True, eq=False)
+class Channel:
+    number: int
+    source: str  # the queue that it reads
+    held: int = 0
+    tap: str | None = None  # the consumer's tag
+    awaited: int = 0  # replies to a fetch or a cancel
+    on_fetched: Callable[[Channel, list[Frame]], None] | None = None
+    fetched: list[Frame] = field(default_factory=list)
+    alive: bool = True
+
+
+class Channels:
+    def __init__(self, link: Link, on_message: Callable[[Channel, Frame], None]) -> None:
+        self.link, self._on_message = link, on_message
+        self.troubles: dict[str, Exception] = {}  # by the queue that RabbitMQ would not let us read
+        self.has_lost_messages = False
+        self.open_taps: dict[str, list[Channel]] = {}  # by queue, if it has any
+        self._queues: dict[str, Queue] = {}
+        self._standing: dict[str, Channel | None] = {}
+        self._channels: dict[int, Channel] = {}
+        self._spare: defaultdict[str, deque[Channel]] = defaultdict(deque)
+        self._acks: dict[Channel, list[int]] = {}
+        self._tags = itertools.count()
+
+    def watch(self, queues: dict[str, Queue]) -> None:
+        dropped, self._queues = self._queues.keys() - queues, queues
+        # RabbitMQ deletes such a queue when its last consumer goes, so one tap always stays.
+        self._standing = {name: self._standing.get(name) for name, one in queues.items() if one.auto_delete}
+        for channel in list(self._channels.values()):
+            if channel.tap and channel.source in dropped:
+                self.cancel(channel)
+
+    def balance(self, wanted: int) -> None:
+        """Keep every queue tapped while `wanted` slots have nothing to do, and none otherwise."""
+        most = wanted if len(self._queues) == 1 else min(wanted, 1)
+        for name in list(self.open_taps):
+            taps = self.open_taps[name]
+            if len(taps) > most:
+                for channel in taps[most:]:  # the latest, which no message has had time to reach
+                    if channel is not self._standing.get(name):
+                        self.cancel(channel)
+        for name in self._queues if wanted else self._standing:
+            standing = self._standing.get(name)
+            if name in self.troubles:
+                continue
+            if name in self._standing and not (standing and standing.tap):
+                self._standing[name] = self._tap(name)
+            elif wanted and name not in self.open_taps:
+                self._tap(name)
+
+    def subscribe(self, queue: str, prefetch: int, arguments: dict[str, Any]) -> Channel:
+        channel = self._idle_channel(queue, prefetch)
+        channel.tap = f"potatoq.{next(self._tags)}"
+        self.link.send(
+            channel.number, Basic.Consume, "BssbbbbF", 0, queue, channel.tap, *[False] * 4, arguments
+        )
+        return channel
+
+    def cancel(self, channel: Channel) -> None:
+        self.link.send(channel.number, Basic.Cancel, "sb", channel.tap, False)
+        channel.awaited += 1
+        self._forget_tap(channel)
+
+    def fetch(self, queue: str, count: int, on_fetched: Callable[[Channel, list[Frame]], None]) -> None:
+        channel = self._idle_channel(queue)
+        channel.awaited, channel.on_fetched = count, on_fetched
+        self.link.send(channel.number, Basic.Get, "Bsb", 0, queue, False, times=count)
+
+    def ack(self, channel: Channel, tag: int) -> None:
+        """Note an ack. It is sent after `balance`, which may first have to cancel the tap that it opens."""
+        if channel.alive:
+            self._acks.setdefault(channel, []).append(tag)
+            channel.held -= 1
+            if channel.tap and channel.source in self._queues:
+                self.open_taps.setdefault(channel.source, []).append(channel)
+
+    def send_acks(self) -> None:
+        acks, self._acks = self._acks, {}
+        for channel, tags in acks.items():
+            if not channel.alive:
+                continue
+            together = len(tags) > 1 and not channel.held
+            for tag in [max(tags)] if together else tags:
+                self.link.ack(channel.number, tag, and_earlier=together)
+            self._recycle(channel)
+
+    def close(self, channel: Channel) -> None:
+        """Close a channel, which puts back all that it holds."""
+        if channel.alive:
+            self.link.send(channel.number, spec.Channel.Close, "BsBB", 200, "", 0, 0)
+            self._bury(channel)
+
+    def close_all(self) -> None:
+        self.send_acks()
+        for channel in list(self._channels.values()):
+            self.close(channel)
+        self.link.deadline = monotonic() + 2
+        while self._channels:
+            self.link.wait(lambda: self.link.others)
+            self.dispatch()
+
+    def abandon(self) -> None:
+        self.link.abandon()
+        for channel in list(self._channels.values()):
+            self._bury(channel)
+
+    def dispatch(self) -> None:
+        frames, self.link.others = self.link.others, []
+        for frame in frames:
+            if channel := self._channels.get(frame.channel):
+                self._handle(channel, frame)
+
+    def _handle(self, channel: Channel, frame: Frame) -> None:
+        method = frame.method
+        if method == Basic.Deliver and channel.alive:
+            channel.held += 1
+            self._shut(channel)
+            self._on_message(channel, frame)
+        elif method == spec.Channel.Close:
+            self.link.send(channel.number, spec.Channel.CloseOk)
+            if channel.alive:
+                del self._channels[channel.number]
+                self.troubles[channel.source] = errors.refusal(*frame.read("Bs"))
+                self._bury(channel)
+        elif method == spec.Channel.CloseOk:
+            del self._channels[channel.number]
+        elif method == Basic.Cancel and channel.alive:
+            self.troubles[channel.source] = errors.Missing(f"The queue {channel.source!r} was deleted.")
+            self._forget_tap(channel)
+            self._recycle(channel)
+        elif method in (Basic.GetOk, Basic.GetEmpty, Basic.CancelOk) and channel.alive:
+            self._count_reply(channel, frame)
+
+    def _count_reply(self, channel: Channel, frame: Frame) -> None:
+        channel.awaited -= 1
+        if frame.method == Basic.GetOk:
+            channel.held += 1
+            channel.fetched.append(frame)
+        if not channel.awaited:
+            self._recycle(channel)
+            self._end_fetch(channel)
+
+    def _end_fetch(self, channel: Channel) -> None:
+        on_fetched, frames = channel.on_fetched, channel.fetched
+        channel.on_fetched, channel.fetched = None, []
+        if on_fetched:
+            on_fetched(channel, frames if channel.alive else [])
+
+    def _tap(self, name: str) -> Channel:
+        channel = self.subscribe(
+            name, 1, topology.NO_CONSUMER_TIMEOUT | (self._queues[name].consumer_arguments or {})
+        )
+        self.open_taps.setdefault(name, []).append(channel)
+        return channel
+
+    def _shut(self, channel: Channel) -> None:
+        taps = self.open_taps.get(channel.source, [])
+        if channel in taps:
+            taps.remove(channel)
+            if not taps:
+                del self.open_taps[channel.source]
+
+    def _forget_tap(self, channel: Channel) -> None:
+        channel.tap = None
+        self._shut(channel)
+
+    def _bury(self, channel: Channel) -> None:
+        channel.alive = False
+        self.has_lost_messages = True
+        self._forget_tap(channel)
+        self._end_fetch(channel)
+
+    def _idle_channel(self, queue: str, prefetch: int = 1) -> Channel:
+        spare = self._spare[queue]
+        while spare:
+            channel = spare.popleft()
+            if channel.alive and not (channel.held or channel.tap or channel.awaited):
+                return channel
+        number = next(number for number in itertools.count(MAIN + 1) if number not in self._channels)
+        self._channels[number] = channel = Channel(number, queue)
+        self.link.send(number, spec.Channel.Open, "s", "")
+        self.link.send(number, Basic.Qos, "lBb", 0, prefetch, False)
+        return channel
+
+    def _recycle(self, channel: Channel) -> None:
+        if channel.held or channel.tap or channel.awaited or channel in self._acks:
+            return
+        if len(self._channels) > _KEPT_CHANNELS:
+            self.close(channel)
+        else:
+            self._spare[channel.source].append(channel)

@@ -1,0 +1,299 @@
+"""The supervisor's side: one connection that only consumes, so that no alarm can block its acks."""
+
+from __future__ import annotations
+
+import math
+import select
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from potatoq.brokers.contract import Consumer, Lane
+from potatoq.brokers.rabbitmq import ladder, log, topology, wire
+from potatoq.brokers.rabbitmq.channels import Channel, Channels
+from potatoq.brokers.rabbitmq.errors import Missing
+from potatoq.brokers.rabbitmq.holdings import Held, delivery_of
+from potatoq.brokers.rabbitmq.inspection import KNOWN_QUEUES
+from potatoq.brokers.rabbitmq.lane import RabbitMQLane
+from potatoq.brokers.rabbitmq.lines import Line
+from potatoq.brokers.rabbitmq.link import Frame, Link
+from potatoq.brokers.rabbitmq.porter import Porter
+from potatoq.brokers.rabbitmq.pump import Pump
+from potatoq.brokers.rabbitmq.server import PATIENCE
+from potatoq.brokers.rabbitmq.switchboard import Caller, Switchboard
+from potatoq.brokers.values import Delivery, Interruption
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
+
+if TYPE_CHECKING:
+    from kombu import Queue
+
+    from potatoq.brokers.rabbitmq.broker import RabbitMQBroker
+
+# A slot that was just woken fetches its own work, so taps open for an idle one only after this.
+_HESITATION_SECONDS = 0.05
+
+
+class RabbitMQConsumer(Consumer):
+    def __init__(self, broker: RabbitMQBroker) -> None:
+        self._broker, self._server = broker, broker.server
+        self._porter = Porter(broker.publisher, self._on_handed_back)
+        self._board = Switchboard(self._server.lease_seconds, self._porter.carry)
+        self._pump = Pump(self._board, self._on_request)
+        self._connecting = threading.RLock()
+        self._queues: dict[str, Queue] = {}
+        self._presences: dict[str, Channel] = {}  # a consumer that gets nothing, by which workers are counted
+        self._following: Channel | None = None
+
+    def consume(self, queues: Sequence[Queue]) -> None:
+        wanted = {queue.name: queue for queue in queues}
+        with self._connecting:
+            self._connect()
+            if self._broker.config.amqp.celery_ladder:
+                with self._server.readers.borrowed(12 * PATIENCE) as link:
+                    for queue in queues:
+                        topology.declare(link, queue)
+                    ladder.declare_celerys(link, list(queues), self._broker.config.amqp.celery_ladder)
+            with self._pump.locked() as board:
+                self._watch(self._channels(), wanted, report_conflicts=True)
+                board.queues = self._queues = wanted
+                board.shed(lambda held: held.queue not in wanted)
+        self._list(wanted.values())
+
+    def lane(self) -> Lane:
+        ours, theirs = socket.socketpair()
+        self._pump.add_lane(ours)
+        return RabbitMQLane(self._broker, theirs)
+
+    def drop_lane(self, lane: Lane) -> None:
+        lane.close()
+
+    def wait(self, free_slots: int, doorbell: int, timeout: float) -> list[str]:
+        poll, began = select.poll(), monotonic()
+        poll.register(doorbell, select.POLLIN)
+        poll.register(self._pump.news.reader, select.POLLIN)
+        end, hesitation_ends = began + timeout, began + min(timeout, _HESITATION_SECONDS)
+        while True:
+            self._pump.news.silence()
+            self._mend()
+            now = monotonic()
+            with self._pump.locked(wake=now >= hesitation_ends) as board:
+                if names := board.announce(free_slots):
+                    return names
+                if now >= hesitation_ends:
+                    board.expect(free_slots)
+                    hesitation_ends = math.inf
+                looks = [moment for line, moment in board.looks.items() if line.queue in self._queues]
+                chances = [*looks, now + _HESITATION_SECONDS] if board.ready else looks
+            if now >= end:
+                return []
+            wake_at = min(end, now + 1, hesitation_ends, *(chances if free_slots else ()))
+            if any(ringing == doorbell for ringing, _ in poll.poll(max(wake_at - now, 0.001) * 1000)):
+                return []
+
+    def decline(self, queue: str) -> None:
+        with self._pump.locked() as board:
+            board.shed(lambda held: held.queue == queue and bool(held.announced_at) and not held.must_stay)
+
+    def renew(self, tokens: Collection[str]) -> set[str]:
+        """Heartbeats keep the leases. One that is not renewed here has its channel closed."""
+        if self._pump.outage and tokens:
+            self._pump.outage = None  # say at once what was lost, so that the runs end before their repeats
+            return {token for token in tokens if token not in self._board.leases}
+        self._connect()
+        with self._pump.locked() as board:
+            link = self._channels().link
+            if monotonic() - link.heard_at > 1.5 * link.heartbeat + 0.5:
+                raise BrokerUnavailable(f"RabbitMQ at {link.address} has missed a heartbeat.")
+            holders = defaultdict(list)
+            for token in (live := board.leases.keys() & tokens):
+                board.leases[token].until = monotonic() + self._server.lease_seconds
+                for key in board.leases[token].permits:
+                    holders[key].append(token)
+        with suppress(BrokerUnavailable):  # no reason to cancel the runs that need no store
+            for key, listed in holders.items():
+                self._broker.permits.renew(key, listed)
+        return set(tokens) - live
+
+    def release(self, tokens: Collection[str]) -> None:
+        self._end_leases(tokens, None)
+
+    def interrupt(self, token: str, cause: Interruption) -> None:
+        self._end_leases([token], cause)
+
+    def peek(self, tokens: Collection[str]) -> list[Delivery]:
+        with self._pump.locked(wake=False) as board:
+            return [
+                delivery_of(token, board.leases[token].for_lane())
+                for token in tokens
+                if token in board.leases
+            ]
+
+    def note_lines(self, lines: Sequence[Line]) -> None:
+        with self._pump.locked() as board:
+            for line in lines:
+                if line.queue in self._queues and line not in board.looks:
+                    board.look_again(line.text, 0)
+
+    def close(self) -> list[str]:
+        names = list(self._queues)
+        self._broker.consumers.discard(self)
+        with self._pump.locked() as board:
+            board.queues = self._queues = {}
+            board.shed(lambda _: True)
+            if board.channels:
+                board.channels.watch({})
+        self._porter.finish(seconds=2)
+        self._pump.stop()
+        channels = self._channels()
+        try:
+            channels.close_all()
+            return [
+                name for name in names if not (topology.census(channels.link, _presence(name)) or (0, 0))[1]
+            ]
+        finally:
+            channels.link.close()
+            self._pump.detach(None)
+
+    def _list(self, queues: Iterable[Queue]) -> None:
+        """Note the queues for operators, on a thread that an alarm may hold up."""
+
+        def write() -> None:
+            with suppress(BrokerUnavailable, ImproperlyConfigured):
+                for name in names:
+                    self._broker.state.write(KNOWN_QUEUES, name, "")
+
+        names = {queue.name for queue in queues if not queue.auto_delete} - set(
+            self._broker.state.read(KNOWN_QUEUES)
+        )
+        if names:
+            writer = threading.Thread(target=write, daemon=True)
+            writer.start()
+            writer.join(PATIENCE / 2)
+
+    def _channels(self) -> Channels:
+        if channels := self._board.channels:
+            channels.link.deadline = monotonic() + PATIENCE
+            return channels
+        raise self._pump.outage or BrokerUnavailable("The connection to RabbitMQ is closed.")
+
+    def _connect(self) -> None:
+        if self._board.channels:
+            return
+        if not self._connecting.acquire(timeout=PATIENCE):
+            raise BrokerUnavailable("RabbitMQ does not answer.")
+        try:
+            if not self._board.channels:
+                self._open(self._server.connect(monotonic() + PATIENCE, self._server.lease_heartbeat))
+        finally:
+            self._connecting.release()
+
+    def _open(self, link: Link) -> None:
+        channels, self._presences = Channels(link, self._on_message), {}
+        try:
+            self._follow_revokes(channels)
+            self._watch(channels, self._queues)
+        except (BrokerUnavailable, ImproperlyConfigured):
+            link.abandon()
+            raise
+        with self._pump.locked():
+            self._pump.attach(channels)
+
+    def _watch(self, channels: Channels, queues: dict[str, Queue], report_conflicts: bool = False) -> None:
+        for name in self._presences.keys() - queues:
+            channels.close(self._presences.pop(name))
+        for name in [name for name in queues if name not in self._presences]:
+            channels.link.deadline = monotonic() + PATIENCE
+            topology.declare(channels.link, queues[name], report_conflicts)
+            topology.create_queue(channels.link, _presence(name), topology.CLASSIC | {"x-expires": 60_000})
+            self._presences[name] = channels.subscribe(_presence(name), 1, {})
+        channels.watch(queues)
+
+    def _mend(self) -> None:
+        """Connect again, and declare again what RabbitMQ would not let us read."""
+        self._connect()
+        if not self._channels().troubles:
+            return
+        with self._connecting, self._pump.locked():
+            channels = self._channels()
+            name, trouble = channels.troubles.popitem()
+            if name == log.STREAM:
+                self._pump.detach(BrokerUnavailable(str(trouble)))
+            elif name in self._queues:
+                try:
+                    topology.declare(channels.link, self._queues[name])
+                except (BrokerUnavailable, ImproperlyConfigured):
+                    channels.troubles[name] = trouble
+                    raise
+        if name in self._queues:
+            if not isinstance(trouble, Missing):
+                topology.logger.warning("Lost a channel of the queue %r. %s", name, trouble)
+            raise trouble  # for the pause before the next attempt
+
+    def _follow_revokes(self, channels: Channels) -> None:
+        if state_log := self._broker.log:
+            state_log.read(lambda _: None)  # which creates it
+            self._following = channels.subscribe(
+                log.STREAM, log.PREFETCH, {"x-stream-offset": state_log.offset}
+            )
+            if state_log.read(lambda facts: bool(facts.revokes), fresh=False):
+                self._board.revokes += 1
+
+    def _on_message(self, channel: Channel, frame: Frame) -> None:
+        if channel is not self._following:
+            self._board.receive(channel, frame)
+        elif self._board.channels:
+            self._board.channels.ack(channel, frame.delivery()[0])
+            if wire.decode_properties(frame.properties).get("type") == "revoke":
+                self._board.revokes += 1
+
+    def _on_request(self, caller: Caller, request: Any) -> None:
+        board = self._board
+        match request:
+            case "turn", done, tokens, queues, may_look:
+                board.turn(caller, done, tokens, queues, may_look)
+            case "holds", token:
+                caller.reply(token in board.leases and board.leases[token].channel.alive)
+            case "take from", line, token:
+                board.take_from(caller, line, token)
+            case "look again", line, seconds:
+                board.look_again(line, seconds)
+            case "joined", line, seconds:
+                if Line.loads(line) not in board.looks:
+                    board.look_again(line, seconds)
+            case "passed", token, keys:
+                if token in board.leases:
+                    board.leases[token].permits += keys
+            case "release", tokens:
+                board.offer(board.give_up(tokens))
+                caller.reply(None)
+
+    def _on_handed_back(self, held: Held, copied: bool) -> None:
+        with self._pump.locked() as board:
+            if copied and board.channels:
+                board.channels.ack(held.channel, held.tag)
+            elif held.channel.alive and held.queue in self._queues:
+                held.must_stay = True
+                board.keep(held)
+            elif board.channels:
+                board.channels.close(held.channel)
+
+    def _end_leases(self, tokens: Collection[str], cause: Interruption | None) -> None:
+        with self._pump.locked(wake=False) as board:
+            permits = {token: board.leases[token].permits for token in tokens if token in board.leases}
+        for token, keys in permits.items():
+            with suppress(BrokerUnavailable):  # they lapse
+                self._broker.permits.free(keys, [token])
+        with self._pump.locked() as board:
+            messages = board.give_up(tokens)
+            for held in messages if cause else ():
+                assert cause
+                held.interrupt(cause)
+            board.offer(messages)
+
+
+def _presence(queue: str) -> str:
+    return topology.our_name("workers", queue)

@@ -1,0 +1,255 @@
+"""Dead letters, in two quorum queues: one for tasks that ran to their end, and one that only age empties.
+
+A queue cannot be searched, so a reader takes every letter unacknowledged, under a lock, and keeps
+them for a moment in case it has more to ask. Acknowledging one deletes it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from amqp import spec
+from amqp.spec import Basic
+
+from potatoq.brokers.inspection import DeadLetters, FailureGroup
+from potatoq.brokers.rabbitmq import topology, wire
+from potatoq.brokers.rabbitmq.errors import Locked
+from potatoq.brokers.rabbitmq.link import MAIN, Frame, Link
+from potatoq.brokers.rabbitmq.publisher import Shipment
+from potatoq.brokers.rabbitmq.server import PATIENCE
+from potatoq.brokers.values import DeadLetter, Outgoing
+from potatoq.exceptions import BrokerUnavailable, PublishError
+from potatoq.protocol.ids import new_id
+from potatoq.protocol.message import UnreadableMessage
+
+if TYPE_CHECKING:
+    from potatoq.brokers.rabbitmq.broker import RabbitMQBroker
+
+FINISHED, UNFINISHED = "potatoq.dead.finished", "potatoq.dead.unfinished"
+_LOCK = "potatoq.dead.lock"
+_TYPE = "potatoq.letter.1"  # the body is a line of JSON, and then the message
+_LINGER_SECONDS = 0.3
+_MAX_PREFETCH = 65535
+_PRUNE_BATCH = 200
+_PIECE_BYTES = 2**19
+
+
+class RabbitMQDeadLetters(DeadLetters):
+    def __init__(self, broker: RabbitMQBroker) -> None:
+        self._broker, self._limits = broker, broker.config.dead_letters
+        self.arguments = {
+            FINISHED: topology.REPLICATED | {"x-max-length-bytes": max(self._limits.max_bytes, 2**20)},
+            UNFINISHED: topology.REPLICATED,
+        }
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._reading: _Reading | None = None
+        self._used_at = 0.0
+
+    def add(self, letter: DeadLetter) -> None:
+        try:
+            self._add(letter, [letter.raw])
+        except PublishError:  # with its facts, the message is above the server's size limit
+            starts = range(0, len(letter.raw), _PIECE_BYTES)
+            self._add(letter, [letter.raw[start : start + _PIECE_BYTES] for start in starts] or [b""])
+
+    def add_undeliverable(self, queue: str, raw: bytes, error: Exception) -> None:
+        letter = DeadLetter(new_id(), queue, raw, "undeliverable", time.time(), False, error=str(error))
+        with suppress(UnreadableMessage):
+            message = wire.unpack(raw)
+            letter = replace(letter, task_id=message.task_id, task=str(message.headers.get("task") or ""))
+        self.add(letter)
+
+    def scan(self, before: float | None = None) -> Iterator[DeadLetter]:
+        with self._open() as reading:
+            letters = [replace(letter, raw=b"") for letter in reading.newest_first()]
+        return (letter for letter in letters if before is None or letter.failed_at < before)
+
+    def find(self, identifier: str) -> list[DeadLetter]:
+        with self._open() as reading:
+            if letter := reading.letters.get(identifier):
+                return [letter]
+            return [letter for letter in reading.newest_first() if letter.task_id == identifier]
+
+    def counts(self) -> dict[FailureGroup, int]:
+        return dict(
+            Counter(FailureGroup(one.queue, one.task, one.reason, one.error_type) for one in self.scan())
+        )
+
+    def replay(self, letter_id: str, outgoing: Outgoing) -> bool:
+        with self._open() as reading:
+            if letter_id not in reading.letters:
+                return False
+            self._broker.publish([replace(outgoing, message=wire.copy_of(outgoing.message))], PATIENCE)
+            return reading.delete(letter_id)
+
+    def delete(self, letter_ids: Collection[str]) -> int:
+        with self._open() as reading:
+            return sum(map(reading.delete, letter_ids))
+
+    def prune(self) -> bool:
+        """Enforce the count. RabbitMQ itself enforces the age, and the bytes of finished tasks."""
+        with self._broker.server.readers.borrowed() as link:
+            finished = topology.ready_in(link, FINISHED)
+            excess = finished and finished + topology.ready_in(link, UNFINISHED) - self._limits.max_count
+            for _ in range(min(excess, finished, _PRUNE_BATCH)):
+                link.call(Basic.Get, "Bsb", 0, FINISHED, True)
+        return min(excess, finished) > _PRUNE_BATCH
+
+    def close(self) -> None:
+        with self._own_lock():
+            self._end_reading()
+
+    def _add(self, letter: DeadLetter, pieces: list[bytes]) -> None:
+        queue, shipment = FINISHED if letter.ran_to_end else UNFINISHED, Shipment()
+        life = max(0, letter.failed_at + self._limits.max_age - time.time())
+        properties = wire.encode_properties(type=_TYPE, delivery_mode=2, expiration=str(int(life * 1000)))
+        facts = {**asdict(letter), "raw": None}
+        for number, piece in enumerate(pieces):
+            head = json.dumps([facts, number, len(pieces)]).encode()
+            shipment.add_for_ours(queue, self.arguments[queue], properties, b"%b\n%b" % (head, piece))
+        try:
+            self._broker.publisher.send(shipment, outlasts_alarms=True)
+        except PublishError as error:
+            if len(pieces[0]) > _PIECE_BYTES:
+                raise
+            raise BrokerUnavailable(f"A dead letter cannot be kept. {error}") from None
+
+    @contextmanager
+    def _open(self) -> Iterator[_Reading]:
+        with self._own_lock():
+            try:
+                if self._reading is None:
+                    self._reading = _Reading(self._broker.server.connect(monotonic() + 3 * PATIENCE))
+                    threading.Thread(target=self._linger, args=(self._reading,), daemon=True).start()
+                    self._reading.begin(self.arguments)
+                if self._reading.top_up():
+                    self._evict(self._reading)
+                yield self._reading
+                self._reading.link.flush()
+            except BaseException:
+                self._end_reading()
+                raise
+            self._used_at = monotonic()
+
+    def _evict(self, reading: _Reading) -> None:
+        letters, limits = reading.newest_first(), self._limits
+        count, size = len(letters), sum(len(letter.raw) for letter in letters)
+        for letter in reversed(letters):
+            is_over = letter.ran_to_end and (count > limits.max_count or size > limits.max_bytes)
+            if is_over or letter.failed_at < time.time() - limits.max_age:
+                reading.delete(letter.id)
+                count, size = count - 1, size - len(letter.raw)
+
+    def _linger(self, reading: _Reading) -> None:
+        while self._reading is reading:
+            time.sleep(_LINGER_SECONDS)
+            with self._lock:
+                if self._reading is reading and monotonic() - self._used_at > _LINGER_SECONDS:
+                    self._end_reading()
+
+    def _end_reading(self) -> None:
+        reading, self._reading = self._reading, None
+        if reading:
+            reading.end()
+
+    def _own_lock(self) -> threading.Lock:
+        if self._pid != os.getpid():
+            self._lock, self._pid, self._reading = threading.Lock(), os.getpid(), None
+        return self._lock
+
+
+class _Reading:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.letters: dict[str, DeadLetter] = {}
+        self._tags: dict[str, list[int]] = {}
+        self._pieces: dict[str, dict[int, bytes]] = {}
+        self._queues: list[str] = []
+        self._is_new = True
+
+    def begin(self, arguments: dict[str, dict[str, Any]]) -> None:
+        while not self._take_lock():
+            time.sleep(0.05)
+        # Before anything is held, since asking for a missing queue closes the channel.
+        for name, declared_with in arguments.items():
+            topology.ensure_queue(self.link, name, declared_with)
+        self._queues = list(arguments)
+        for name in self._queues:
+            self._read_in_bulk(name)
+
+    def top_up(self) -> bool:
+        """Take the letters that have come since, and return whether there were any."""
+        link = self.link
+        link.deadline = monotonic() + PATIENCE
+        for name in self._queues:
+            while frame := link.get(name):
+                self._note(frame)
+        while link.messages:
+            self._note(link.messages.popleft())
+        has_news, self._is_new = self._is_new, False
+        return has_news
+
+    def newest_first(self) -> list[DeadLetter]:
+        return sorted(self.letters.values(), key=lambda letter: letter.failed_at, reverse=True)
+
+    def delete(self, letter_id: str) -> bool:
+        for tag in self._tags.pop(letter_id, ()):
+            self.link.ack(MAIN, tag)
+        return self.letters.pop(letter_id, None) is not None
+
+    def end(self) -> None:
+        """Put the letters back before the lock goes, so that the next reader finds them all."""
+        with suppress(BrokerUnavailable):
+            self.link.deadline = monotonic() + PATIENCE
+            if self._tags:
+                self.link.send(MAIN, Basic.Nack, "Lbb", 0, True, True)
+            held = sum(map(len, self._tags.values()))
+            patience = monotonic() + 2
+            while (
+                sum(topology.ready_in(self.link, name) for name in self._queues) < held
+                and monotonic() < patience
+            ):
+                time.sleep(0.005)
+            self.link.call(spec.Channel.Close, "BsBB", 200, "", 0, 0)
+        self.link.close()
+
+    def _take_lock(self) -> bool:
+        try:
+            topology.create_queue(self.link, _LOCK, topology.CLASSIC, durable=False, exclusive=True)
+        except Locked:
+            if self.link.deadline - monotonic() < 1:
+                raise BrokerUnavailable("Another process is reading the dead letters. Try again.") from None
+            return False
+        return True
+
+    def _read_in_bulk(self, name: str) -> None:
+        link, left = self.link, topology.ready_in(self.link, name)
+        while left > 0:
+            consumer, count = link.consume(name, min(left, _MAX_PREFETCH)), 0
+            while count < min(left, _MAX_PREFETCH) and (frame := link.next_message(1)):
+                self._note(frame)
+                count += 1
+            link.call(Basic.Cancel, "sb", consumer, False)
+            left = left - count if count else 0
+
+    def _note(self, frame: Frame) -> None:
+        self.link.deadline, self._is_new = monotonic() + PATIENCE, True
+        head, _, piece = frame.body.partition(b"\n")
+        if wire.decode_properties(frame.properties).get("type") != _TYPE:
+            return  # a later version's, which is put back as it is
+        facts, number, total = json.loads(head)
+        self._tags.setdefault(facts["id"], []).append(frame.delivery()[0])
+        pieces = self._pieces.setdefault(facts["id"], {})
+        pieces[number] = piece
+        if len(pieces) == total:
+            raw = b"".join(piece for _, piece in sorted(self._pieces.pop(facts["id"]).items()))
+            self.letters[facts["id"]] = DeadLetter(**{**facts, "raw": raw})

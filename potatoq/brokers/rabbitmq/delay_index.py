@@ -1,0 +1,123 @@
+"""A list in the store of what waits in the ladder, where nothing can be looked up or taken out.
+
+Each listed message carries a ticket. To run one early or purge it, the ticket is made void, and
+the copy in the ladder is dropped when it arrives. A store that loses the list loses no task.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from base64 import b64decode, b64encode
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from potatoq.brokers.inspection import Delayed
+from potatoq.brokers.rabbitmq import wire
+from potatoq.brokers.rabbitmq.publisher import Shipment
+from potatoq.brokers.shared_state import Swap
+from potatoq.brokers.values import Delivery
+from potatoq.exceptions import BrokerUnavailable
+from potatoq.protocol.ids import new_id
+from potatoq.protocol.message import Message
+
+if TYPE_CHECKING:
+    from potatoq.brokers.rabbitmq.broker import RabbitMQBroker
+
+logger = logging.getLogger(__name__)
+
+_VOID_SECONDS = 90 * 86400  # the longest stay in the ladder, and a long wait in the queue
+_STALE_SECONDS = 3600  # by then a Celery worker has most likely run it
+
+
+class DelayIndex:
+    """One space lists a queue's tickets, and one holds the messages of a task id."""
+
+    def __init__(self, broker: RabbitMQBroker) -> None:
+        self._broker, self._state = broker, broker.state
+
+    def enter(self, message: Message, queue: str, due: float) -> str | None:
+        """List a message that is about to be parked, and return its ticket."""
+        ticket, packet = f"{new_id()}:{message.task_id}", wire.packet(message, "", queue)
+        raw = wire.pack(wire.origin("", queue), packet.properties, packet.body)
+        try:
+            self._state.write(_of_queue(queue), ticket, repr(due))
+            self._state.write(
+                _of_task(message.task_id), ticket, json.dumps([queue, due, b64encode(raw).decode()])
+            )
+        except BrokerUnavailable as error:
+            logger.warning("A delayed task will run, but cannot be listed until then: %s", error)
+            return None
+        return ticket
+
+    def admit(self, delivery: Delivery) -> bool:
+        """Unlist a message that has arrived, and return whether it still counts."""
+        ticket = delivery.receipt
+        self.remove(delivery.queue, ticket)
+        return self._state.leader(_void(ticket)) is None
+
+    def remove(self, queue: str, ticket: str) -> None:
+        self._state.write(_of_task(_task_id(ticket)), ticket, None)
+        self._state.write(_of_queue(queue), ticket, None)
+
+    def tickets(self, queue: str) -> dict[str, float]:
+        """Return the tickets that are not yet due, and when each is. The cost grows with their number."""
+        now, listed = self._state.now(), self._state.read(_of_queue(queue))
+        for ticket in [ticket for ticket, due in listed.items() if float(due) < now - _STALE_SECONDS]:
+            self.remove(queue, ticket)
+        return {ticket: float(due) for ticket, due in listed.items() if float(due) > now}
+
+    def soonest(self, queues: Sequence[str], limit: int) -> list[Delayed]:
+        dues = {ticket: due for queue in queues for ticket, due in self.tickets(queue).items()}
+        chosen = sorted(dues, key=dues.__getitem__)[:limit]
+        texts = (self._state.read(_of_task(_task_id(ticket))).get(ticket) for ticket in chosen)
+        return [_delayed(text) for text in texts if text]
+
+    def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
+        """The copy is sent before the ticket is void, so a crash runs the task twice and never loses it."""
+        moved = []
+        for task_id in task_ids:
+            for ticket, text in self._state.read(_of_task(task_id)).items():
+                entry, shipment = _delayed(text), Shipment()
+                if entry.due > self._state.now() and self._take(ticket, text):
+                    copy = wire.copy_of(wire.unpack(entry.raw), wire.Trip(expedited=True))
+                    shipment.add_for_queue(copy, entry.queue)
+                    self._broker.publisher.send(shipment)
+                    self._make_void(entry.queue, ticket)
+                    moved.append(entry)
+        return moved
+
+    def purge(self, queue: str) -> int:
+        tickets = self.tickets(queue)
+        for ticket in tickets:
+            self._make_void(queue, ticket)
+        return len(tickets)
+
+    def _take(self, ticket: str, text: str) -> bool:
+        return self._state.swap(_of_task(_task_id(ticket)), [Swap(ticket, text, None)])[0]
+
+    def _make_void(self, queue: str, ticket: str) -> None:
+        # A role is the one thing in a store that is found by its key and lapses by itself.
+        self._state.lead(_void(ticket), "void", _VOID_SECONDS)
+        self.remove(queue, ticket)
+
+
+def _of_queue(queue: str) -> str:
+    return f"delayed.1:{queue}"
+
+
+def _of_task(task_id: str) -> str:
+    return f"delayed-task.1:{task_id}"
+
+
+def _void(ticket: str) -> str:
+    return f"void:{ticket}"
+
+
+def _task_id(ticket: str) -> str:
+    return ticket.partition(":")[2]
+
+
+def _delayed(text: str) -> Delayed:
+    queue, due, raw = json.loads(text)
+    return Delayed(queue, due, b64decode(raw))

@@ -1,0 +1,48 @@
+"""RabbitMQ's refusals, as errors that say whether trying again can help."""
+
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
+
+
+class Missing(BrokerUnavailable):
+    """There is no such queue or exchange, or its node is down."""
+
+
+class Locked(BrokerUnavailable):
+    """The queue is exclusive to another connection."""
+
+
+class Forbidden(ImproperlyConfigured):
+    """The user lacks a permission."""
+
+
+class Conflict(ImproperlyConfigured):
+    """An argument or a message breaks one of the server's rules."""
+
+
+class Unroutable(Missing):
+    def __init__(self, exchange: str, key: str) -> None:
+        super().__init__(
+            f"No queue is bound to the exchange {exchange!r} with the key {key!r}. Add one to task_queues."
+            if exchange
+            else f"RabbitMQ has no queue {key!r}. Add it to task_queues, or start a worker on it."
+        )
+
+
+class Nacked(BrokerUnavailable):
+    def __init__(self, key: str) -> None:
+        super().__init__(
+            f"RabbitMQ turned down a message for {key!r}: the queue is at its length limit, or has no leader."
+        )
+
+
+def refusal(code: int, text: str) -> Exception:
+    """Return the error for a channel that the server has closed."""
+    said = f"RabbitMQ refused: {text}."
+    if code == 403:
+        return Forbidden(
+            f"{said} The user needs configure, write and read permission on the app's queues and "
+            r"exchanges, and on names that match ^potatoq\."
+        )
+    if code == 406 and "message size" in text:
+        return Conflict(f"{said} Pass large data by reference, or raise max_message_size on the server.")
+    return {404: Missing, 405: Locked, 406: Conflict}.get(code, BrokerUnavailable)(said)

@@ -1,0 +1,201 @@
+"""A slot's side. It publishes on its own connections, and asks the supervisor for messages and acks.
+
+Finishing cannot be atomic: a transaction whose publish is refused still acknowledges. So a lane
+checks its lease, waits for confirms, and acknowledges last. A crash in between repeats work.
+"""
+
+from __future__ import annotations
+
+import marshal
+import socket
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from potatoq.brokers.contract import Lane
+from potatoq.brokers.rabbitmq import ladder, wire
+from potatoq.brokers.rabbitmq.errors import Nacked
+from potatoq.brokers.rabbitmq.holdings import delivery_of
+from potatoq.brokers.rabbitmq.lines import Line
+from potatoq.brokers.rabbitmq.publisher import Shipment
+from potatoq.brokers.rabbitmq.pump import framed
+from potatoq.brokers.rabbitmq.server import PATIENCE
+from potatoq.brokers.values import (
+    NOTHING_REVOKED,
+    ConcurrencyGate,
+    DeadLetter,
+    Delivery,
+    Gate,
+    Park,
+    Settlement,
+)
+from potatoq.exceptions import BrokerUnavailable, PublishError
+from potatoq.protocol.message import Message
+
+if TYPE_CHECKING:
+    from potatoq.brokers.rabbitmq.broker import RabbitMQBroker
+    from potatoq.brokers.rabbitmq.log import Log
+    from potatoq.brokers.rabbitmq.log_store import Facts
+
+_ID_HEADER = b"\x02idS"
+
+
+class RabbitMQLane(Lane):
+    def __init__(self, broker: RabbitMQBroker, end: socket.socket) -> None:
+        self._broker, self._end = broker, end
+        self._replies = end.makefile("rb")
+        self._passed: dict[str, list[Gate]] = {}  # by token
+        self._sent: set[str] = set()  # the tokens whose messages a repeated turn must not send again
+        self._revokes = 0
+
+    def turn(
+        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
+    ) -> tuple[list[bool], list[Delivery]]:
+        done = []
+        for settlement in settlements:
+            token = settlement.delivery.token
+            if (settlement.fate or settlement.follow_ups) and token not in self._sent:
+                self._send_outcome(settlement)
+                self._sent.add(token)
+            done.append(token)
+        if self._passed:
+            self._free_permits(done)
+        verdicts, deliveries = self._claim(done, list(tokens))
+        self._sent.clear()
+        return verdicts, deliveries
+
+    def release(self, tokens: Collection[str]) -> None:
+        self._free_permits(tokens)
+        self._ask("release", list(tokens))
+
+    def admit(self, delivery: Delivery, message: Message, gates: Sequence[Gate]) -> bool:
+        token = delivery.token
+        if not self._ask("holds", token):
+            return False
+        ahead = [gate for gate in gates if gate not in self._passed.get(token, ())]
+        line = Line(delivery.queue, tuple(gates))
+        if not ahead or (not self._broker.lines.length(line) and self._broker.permits.take(ahead, token)):
+            self._passed.setdefault(token, []).extend(ahead)
+            self._tell("passed", token, tuple(gate.key for gate in ahead if type(gate) is ConcurrencyGate))
+            return True
+        self._broker.lines.join(line, wire.copy_of(message, _trip(delivery)))
+        self._tell("joined", line.text, line.pause(passed=False))
+        self.turn([Settlement(delivery)], [])
+        return False
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._end.shutdown(socket.SHUT_RDWR)  # other slots have inherited the descriptor
+        self._replies.close()
+        self._end.close()
+
+    def _claim(self, done: list[str], tokens: list[str]) -> tuple[list[bool], list[Delivery]]:
+        verdicts, claimed, revokes, line = self._ask("turn", done, tokens, self.queues, True)
+        if line:
+            claimed, revokes = self._take_from(Line.loads(line), tokens[0])
+        may_be_more = bool(line)
+        while True:
+            deliveries = [delivery_of(token, fields) for token, fields in zip(tokens, claimed, strict=False)]
+            if not (self._drop_void(deliveries) if deliveries else may_be_more):
+                break
+            _, claimed, revokes, _ = self._ask("turn", [], tokens, self.queues, False)
+            may_be_more = False
+        if self._broker.log:
+            self._vouch_for(self._broker.log, deliveries, revokes)
+        return verdicts, deliveries
+
+    def _take_from(self, line: Line, token: str) -> tuple[list[Any], int]:
+        if not self._broker.lines.length(line):
+            self._tell("look again", line.text, None)
+            return [], 0
+        passed = self._broker.permits.take(line.gates, token)
+        self._tell("look again", line.text, line.pause(passed))
+        if not passed:
+            return [], 0
+        self._passed[token] = list(line.gates)
+        _, claimed, revokes, _ = self._ask("take from", line.text, token)
+        if not claimed:
+            self._free_permits([token])
+        return claimed, revokes
+
+    def _drop_void(self, deliveries: list[Delivery]) -> bool:
+        """Acknowledge delayed messages that an operator has run early or purged. Return whether any was."""
+        index = self._broker.delay_index
+        void = index and [one.token for one in deliveries if one.receipt and not index.admit(one)]
+        if void:
+            self._ask("turn", void, [], self.queues, False)
+            self.release([one.token for one in deliveries])
+        return bool(void)
+
+    def _vouch_for(self, log: Log[Facts], deliveries: list[Delivery], revokes: int) -> None:
+        """Spare the slot a look at the log, unless the supervisor has seen a revoke come since the last."""
+        for delivery in deliveries:
+            delivery.unrevoked = (
+                self._unrevoked(log, _likely_id(delivery.raw), revokes) if revokes else NOTHING_REVOKED
+            )
+
+    def _unrevoked(self, log: Log[Facts], task_id: str, revokes: int) -> str | None:
+        try:
+            is_revoked = log.read(lambda facts: facts.any_revoked([task_id]), fresh=revokes != self._revokes)
+        except BrokerUnavailable:
+            return None  # then the slot asks, until it is answered
+        self._revokes = revokes
+        return None if is_revoked or task_id == NOTHING_REVOKED else task_id
+
+    def _send_outcome(self, settlement: Settlement) -> None:
+        delivery, fate = settlement.delivery, settlement.fate
+        if not self._ask("holds", delivery.token):
+            return
+        if settlement.follow_ups:
+            self._broker.send_unique(settlement.follow_ups, PATIENCE, self._send_follow_ups)
+        if isinstance(fate, Park):
+            try:
+                self._park(delivery, fate)
+            except PublishError as error:
+                self._broker.dead_letters.add_undeliverable(delivery.queue, delivery.raw, error)
+        elif isinstance(fate, DeadLetter):
+            self._broker.dead_letters.add(fate)
+
+    def _send_follow_ups(self, shipment: Shipment) -> None:
+        # A queue may be full of the very tasks that this slot would run next, so waiting has an end.
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                return self._broker.publisher.send(shipment, outlasts_alarms=True)
+            except Nacked as error:
+                if time.monotonic() > deadline:
+                    raise PublishError(str(error)) from None
+            time.sleep(0.2)
+
+    def _park(self, delivery: Delivery, park: Park) -> None:
+        publisher, index, shipment = self._broker.publisher, self._broker.delay_index, Shipment()
+        seconds = ladder.whole_seconds(park.due - time.time(), publisher.longest_delay)
+        trip = _trip(delivery)
+        if index and seconds > 0:
+            trip = trip._replace(ticket=index.enter(park.message, delivery.queue, park.due))
+        shipment.add_for_queue(wire.copy_of(park.message, trip), delivery.queue, seconds)
+        self._send_follow_ups(shipment)
+
+    def _free_permits(self, tokens: Collection[str]) -> None:
+        for token in tokens:
+            keys = [gate.key for gate in self._passed.pop(token, ()) if type(gate) is ConcurrencyGate]
+            with suppress(BrokerUnavailable):  # they lapse
+                self._broker.permits.free(keys, [token])
+
+    def _tell(self, *request: Any) -> None:
+        self._end.sendall(framed(request))
+
+    def _ask(self, *request: Any) -> Any:
+        self._end.sendall(framed(request))
+        return marshal.loads(self._replies.read(int.from_bytes(self._replies.read(4))))
+
+
+def _trip(delivery: Delivery) -> wire.Trip:
+    return wire.Trip(delivery.interrupted_runs, delivery.interruption, None, delivery.expedited)
+
+
+def _likely_id(raw: bytes) -> str:
+    """Find the id header without decoding. The slot notices a wrong guess."""
+    start = raw.find(_ID_HEADER) + len(_ID_HEADER) + 4
+    return raw[start : start + min(255, int.from_bytes(raw[start - 4 : start]))].decode(errors="replace")

@@ -1,0 +1,136 @@
+"""Where throttled tasks wait: a queue for each task queue and set of gates, listed in the shared state.
+
+A slot takes the permits first and the head of the line second, so no message is ever put back.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from amqp import spec
+
+from potatoq.brokers.rabbitmq import topology, wire
+from potatoq.brokers.rabbitmq.errors import Conflict
+from potatoq.brokers.rabbitmq.link import MAIN, Frame
+from potatoq.brokers.rabbitmq.permits import window_of
+from potatoq.brokers.rabbitmq.publisher import Shipment
+from potatoq.brokers.shared_state import Swap
+from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate
+from potatoq.protocol.ids import new_id
+from potatoq.protocol.message import Message
+
+if TYPE_CHECKING:
+    from potatoq.brokers.rabbitmq.broker import RabbitMQBroker
+
+_SPACE = "lines.1"
+_ARGUMENTS = topology.CLASSIC | topology.NO_CONSUMER_TIMEOUT  # only a classic queue is deleted "if empty"
+_BATCH = 200
+
+
+@dataclass(frozen=True)
+class Line:
+    queue: str
+    gates: tuple[Gate, ...]
+
+    @staticmethod
+    def loads(text: str) -> Line:
+        queue, listed = json.loads(text)
+        return Line(queue, tuple((RateGate if rate else ConcurrencyGate)(*gate) for rate, *gate in listed))
+
+    @cached_property
+    def text(self) -> str:
+        return json.dumps([self.queue, [(isinstance(gate, RateGate), *astuple(gate)) for gate in self.gates]])
+
+    @cached_property
+    def name(self) -> str:
+        return topology.our_name("throttled", self.queue, self.text)
+
+    @cached_property
+    def limits(self) -> list[ConcurrencyGate]:
+        return [gate for gate in self.gates if isinstance(gate, ConcurrencyGate)]
+
+    def pause(self, passed: bool) -> float:
+        """Return how long to leave the line after a look. The end of a run here ends the pause."""
+        windows = [window_of(gate) for gate in self.gates if isinstance(gate, RateGate)]
+        if passed:
+            return min(1.0, max((seconds for starts, seconds in windows if starts == 1), default=0.0))
+        return min(1.0, max((max(seconds / 10, 0.005) for _, seconds in windows), default=1.0))
+
+
+class Lines:
+    def __init__(self, broker: RabbitMQBroker) -> None:
+        self._broker = broker
+        self._listed: set[Line] = set()
+
+    def length(self, line: Line) -> int:
+        with self._broker.server.readers.borrowed() as link:
+            return topology.ready_in(link, line.name)
+
+    def join(self, line: Line, message: Message) -> None:
+        packet, shipment = wire.packet(message, "", line.name), Shipment()
+        shipment.add_for_ours(line.name, _ARGUMENTS, packet.properties, packet.body)
+        self._broker.publisher.send(shipment, outlasts_alarms=True)
+        if line not in self._listed:
+            # A new value each time, so that whoever saw the line empty cannot unlist it.
+            self._broker.state.write(_SPACE, line.text, new_id())
+
+    def of(self, queues: Collection[str]) -> list[Line]:
+        return [line for line in self._all() if line.queue in queues]
+
+    def occupied(self, queues: Collection[str]) -> list[Line]:
+        """Return the lines in which tasks wait, and retire the others."""
+        found = []
+        for line, mark in self._all().items():
+            if line.queue in queues and self.length(line):
+                found.append(line)
+            elif line.queue in queues and line.limits:
+                self._retire(line, mark)
+        return found
+
+    def empty(self, chosen: Callable[[Line], bool]) -> int:
+        """Move what waits in these lines to the tail of its own queue, and return how much that was."""
+        moved = 0
+        for line in filter(chosen, self._all()):
+            goal = moved + self.length(line)  # workers may be putting them back meanwhile
+            while moved < goal and (count := self._move(line, min(_BATCH, goal - moved))):
+                moved += count
+        return moved
+
+    def _all(self) -> dict[Line, str]:
+        lines = {Line.loads(text): mark for text, mark in self._broker.state.read(_SPACE).items()}
+        self._listed = {line for line in lines if not line.limits}  # those are never retired
+        return lines
+
+    def _move(self, line: Line, limit: int) -> int:
+        with self._broker.server.readers.borrowed() as link:
+            frames: list[Frame] = []
+            while len(frames) < limit and (frame := link.get(line.name)):
+                frames.append(frame)
+            try:
+                packets = [wire.Packet("", line.queue, frame.properties, frame.body) for frame in frames]
+                self._broker.publisher.send(Shipment(packets))
+            except Exception:
+                link.abandon()  # which puts them back
+                raise
+            for frame in frames:
+                link.ack(MAIN, frame.delivery()[0])
+            link.flush()
+        return len(frames)
+
+    def _retire(self, line: Line, mark: str) -> None:
+        """Delete an empty line, while holding all its permits: so none of its tasks is running."""
+        gate, permits, keeper = line.limits[0], self._broker.permits, new_id()
+        holders = [f"{keeper}:{number}" for number in range(gate.limit)]
+        if not permits.hold(gate, holders):
+            return
+        try:
+            with suppress(Conflict), self._broker.server.readers.borrowed() as link:
+                link.call(spec.Queue.Delete, "Bsbbb", 0, line.name, False, True, False)
+                self._broker.state.swap(_SPACE, [Swap(line.text, mark, None)])
+        finally:
+            permits.free([gate.key], holders)

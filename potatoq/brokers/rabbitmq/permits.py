@@ -1,0 +1,89 @@
+"""Room at a gate. A rate needs only RabbitMQ, and a concurrency limit needs a store."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
+
+from potatoq.brokers.rabbitmq import topology, wire
+from potatoq.brokers.rabbitmq.errors import Nacked
+from potatoq.brokers.shared_state import Swap
+from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate
+
+if TYPE_CHECKING:
+    from potatoq.brokers.rabbitmq.broker import RabbitMQBroker
+
+_SHORTEST_WINDOW = 0.02  # RabbitMQ's timers cannot space starts more finely
+
+
+def window_of(gate: RateGate) -> tuple[int, float]:
+    """Return how many runs may start in how many seconds."""
+    starts = max(1, int(gate.per_second * _SHORTEST_WINDOW))
+    return starts, starts / gate.per_second
+
+
+class Permits:
+    def __init__(self, broker: RabbitMQBroker) -> None:
+        self._broker, self._server = broker, broker.server
+        # Longer than RabbitMQ takes to notice a silent worker, so a permit outlasts its message's lease.
+        self._seconds = self._server.lease_seconds + 2 * self._server.lease_heartbeat
+
+    def take(self, gates: Sequence[Gate], holder: str) -> bool:
+        """Pass every gate or none. Rates come last, since a start cannot be given back."""
+        limits = [gate for gate in gates if isinstance(gate, ConcurrencyGate)]
+        rates = [gate for gate in gates if isinstance(gate, RateGate)]
+        if all(self.hold(gate, [holder]) for gate in limits) and all(map(self._start, rates)):
+            return True
+        self.free([gate.key for gate in limits], [holder])
+        return False
+
+    def hold(self, gate: ConcurrencyGate, holders: Collection[str]) -> bool:
+        self._broker.require_store("A concurrency limit")
+
+        def join(held: dict[str, float], end: float) -> dict[str, float] | None:
+            joined = held | dict.fromkeys(holders, end)
+            return joined if len(joined) <= gate.limit else None
+
+        return self._change(gate.key, join)
+
+    def renew(self, key: str, holders: Collection[str]) -> None:
+        self._change(key, lambda held, end: held | {holder: end for holder in holders if holder in held})
+
+    def free(self, keys: Collection[str], holders: Collection[str]) -> None:
+        for key in keys:
+            self._change(
+                key, lambda held, _: {name: end for name, end in held.items() if name not in holders}
+            )
+
+    def _change(self, key: str, change: Callable[[dict[str, float], float], dict[str, float] | None]) -> bool:
+        state, space = self._broker.state, f"permits.1:{key}"
+        while True:
+            text, now = state.read(space).get("holders"), state.now()
+            live = {holder: end for holder, end in json.loads(text or "{}").items() if end > now}
+            changed = change(live, now + self._seconds)
+            if changed is None:
+                return False
+            if state.swap(space, [Swap("holders", text, json.dumps(changed) if changed else None)])[0]:
+                return True
+
+    def _start(self, gate: RateGate) -> bool:
+        """Each start is a message that stays for one window, in a queue that takes only so many."""
+        starts, seconds = window_of(gate)
+        name, milliseconds = topology.our_name("rate", gate.key, gate.per_second), math.ceil(seconds * 1000)
+        arguments = {
+            **topology.CLASSIC,  # a quorum queue takes a few more than its limit
+            "x-max-length": starts,
+            "x-overflow": "reject-publish",
+            "x-message-ttl": milliseconds,
+            "x-expires": milliseconds + 60_000,
+        }
+        with self._server.writers.borrowed(outlasts_alarms=True) as link:
+            if topology.create_queue(link, name, arguments) >= starts:
+                return False
+            try:
+                link.publish([wire.Packet("", name, wire.encode_properties(delivery_mode=1), b"")])
+            except Nacked:
+                return False
+        return True

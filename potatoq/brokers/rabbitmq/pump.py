@@ -1,0 +1,200 @@
+"""The supervisor's thread that moves frames between RabbitMQ, the switchboard and the slots."""
+
+from __future__ import annotations
+
+import marshal
+import select
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from potatoq.brokers.rabbitmq.channels import Channels
+from potatoq.brokers.rabbitmq.switchboard import Caller, Switchboard
+from potatoq.brokers.rotation import Rotation
+from potatoq.exceptions import BrokerUnavailable
+
+_TICK_SECONDS = 0.1
+
+
+def framed(value: Any) -> bytes:
+    """Both ends are one program, so the format needs no version."""
+    data = marshal.dumps(value)
+    return len(data).to_bytes(4) + data
+
+
+class Bell:
+    def __init__(self) -> None:
+        self.reader, self._writer = socket.socketpair()
+        self.reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def ring(self) -> None:
+        with suppress(BlockingIOError):  # it is ringing already
+            self._writer.send(b"!")
+
+    def silence(self) -> None:
+        with suppress(BlockingIOError):
+            self.reader.recv(4096)
+
+    def __del__(self) -> None:
+        self.reader.close()
+        self._writer.close()
+
+
+class _Wire:
+    """Our end of a lane's socket. It never blocks, since a slot can be stopped at any moment."""
+
+    def __init__(self, end: socket.socket, poll: select.poll) -> None:
+        end.setblocking(False)
+        self.end, self._poll = end, poll
+        self.caller = Caller(self._reply, Rotation(()))
+        self._in, self._out = bytearray(), bytearray()
+
+    def requests(self) -> Iterator[Any]:
+        data = self.end.recv(65536)
+        if not data:
+            raise ConnectionResetError
+        buffer = self._in
+        buffer += data
+        while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
+            request = marshal.loads(buffer[4:end])
+            del buffer[:end]
+            yield request
+
+    def flush(self) -> None:
+        with suppress(OSError):  # if the slot has gone, its end of file is on the way
+            del self._out[: self.end.send(self._out)]
+        self._poll.modify(self.end, select.POLLIN | (select.POLLOUT if self._out else 0))
+
+    def _reply(self, value: Any) -> None:
+        self._out += framed(value)
+        self.flush()
+
+
+class Pump:
+    def __init__(self, board: Switchboard, on_request: Callable[[Caller, Any], None]) -> None:
+        self._board, self._on_request = board, on_request
+        self.news = Bell()  # for the thread that waits for idle slots
+        self.outage: BrokerUnavailable | None = None  # why the last connection ended
+        self.failure: BaseException | None = None
+        self._lock, self._bell, self._poll = threading.RLock(), Bell(), select.poll()
+        self._poll.register(self._bell.reader, select.POLLIN)
+        self._wires: dict[int, _Wire] = {}
+        self._arrivals: list[socket.socket] = []
+        self._descriptor = -1
+        self._thread = threading.Thread(target=self._run, name="potatoq-amqp", daemon=True)
+        self._stopping = False
+
+    @contextmanager
+    def locked(self, wake: bool = True) -> Iterator[Switchboard]:
+        """Lend the switchboard to another thread, and then act on what that has changed."""
+        if self.failure:
+            raise RuntimeError("The thread that consumes from RabbitMQ has failed.") from self.failure
+        with self._lock:
+            self._greet()
+            try:
+                yield self._board
+            finally:
+                if wake:
+                    self._bell.ring()
+
+    def add_lane(self, end: socket.socket) -> None:
+        self._arrivals.append(end)  # with no lock, which a slow declaration may hold
+        self._bell.ring()
+
+    def attach(self, channels: Channels) -> None:
+        self._board.channels, self._descriptor = channels, channels.link.socket.fileno()
+        self._poll.register(self._descriptor, select.POLLIN)
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def detach(self, outage: BrokerUnavailable | None) -> None:
+        channels, self._board.channels, self.outage = self._board.channels, None, outage
+        if channels:
+            self._poll.unregister(self._descriptor)
+            self._descriptor = -1
+            channels.abandon()
+            self._board.forget_lost()
+            self.news.ring()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._bell.ring()
+        if self._thread.ident is not None:
+            self._thread.join(5)
+
+    def _run(self) -> None:
+        next_tick = wake_at = 0.0
+        try:
+            while not self._stopping:
+                events = self._poll.poll(max(0.001, min(wake_at, next_tick) - monotonic()) * 1000)
+                with self._lock:
+                    if ticked := monotonic() >= next_tick:
+                        next_tick = monotonic() + _TICK_SECONDS
+                    self._guarded(partial(self._read_broker, events, ticked))
+                    self._read_lanes(events)
+                    wake_at = self._board.settle()
+                    self._guarded(self._write_broker)
+                    if self._board.has_news:
+                        self._board.has_news = False
+                        self.news.ring()
+        except BaseException as error:
+            self.failure = error
+            raise
+        finally:
+            for wire in self._wires.values():
+                wire.end.close()
+
+    def _guarded(self, step: Callable[[Channels], None]) -> None:
+        try:
+            if self._board.channels:
+                step(self._board.channels)
+        except BrokerUnavailable as outage:
+            self.detach(outage)
+
+    def _read_broker(self, events: list[tuple[int, int]], ticked: bool, channels: Channels) -> None:
+        """Before the lanes, so that no lease is confirmed on a connection that has ended."""
+        if any(descriptor == self._descriptor for descriptor, _ in events):
+            channels.link.receive()
+        channels.dispatch()
+        if ticked:
+            channels.link.tend()
+            self._board.expire()
+
+    def _write_broker(self, channels: Channels) -> None:
+        self._poll.modify(self._descriptor, select.POLLIN | (select.POLLOUT if channels.link.flush() else 0))
+
+    def _read_lanes(self, events: list[tuple[int, int]]) -> None:
+        for descriptor, event in events:
+            wire = self._wires.get(descriptor)
+            if wire is None:
+                if descriptor != self._descriptor:
+                    self._bell.silence()
+                    self._greet()
+            elif event == select.POLLOUT:
+                wire.flush()
+            else:
+                self._serve(wire)
+
+    def _serve(self, wire: _Wire) -> None:
+        try:
+            for request in wire.requests():
+                self._on_request(wire.caller, request)
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._board.hang_up(wire.caller)
+            self._poll.unregister(wire.end)
+            del self._wires[wire.end.fileno()]
+            wire.end.close()
+
+    def _greet(self) -> None:
+        while self._arrivals:
+            wire = _Wire(self._arrivals.pop(), self._poll)
+            self._wires[wire.end.fileno()] = wire
+            self._board.callers.add(wire.caller)
+            self._poll.register(wire.end, select.POLLIN)

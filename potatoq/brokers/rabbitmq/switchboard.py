@@ -1,0 +1,289 @@
+"""Which slot gets which message. It does no I/O of its own, and its owner holds a lock around each call."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from potatoq.brokers.rabbitmq.holdings import Held
+from potatoq.brokers.rabbitmq.lines import Line
+from potatoq.brokers.rotation import Rotation
+
+if TYPE_CHECKING:
+    from potatoq.brokers.rabbitmq.channels import Channel, Channels
+    from potatoq.brokers.rabbitmq.link import Frame
+
+# How long a turn waits for a tap to refill, before its slot is told to rest.
+_TURN_SECONDS = 0.03
+_ANNOUNCEMENT_SECONDS = 0.05  # after which the woken slot is taken to have died
+
+
+@dataclass(slots=True, eq=False)
+class Caller:
+    """A lane, as the supervisor sees it."""
+
+    reply: Callable[[Any], None]
+    rotation: Rotation
+    turn: Turn | None = None
+    last_token: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    caller: Caller
+    tokens: Sequence[str]
+    verdicts: list[bool]
+    may_look: bool = False  # at a line. One look a turn keeps lines from starving the queues.
+    until: float = math.inf  # while it waits for a tap
+
+
+class Switchboard:
+    def __init__(self, lease_seconds: float, hand_back: Callable[[Held], None]) -> None:
+        self._lease_seconds, self._hand_back = lease_seconds, hand_back
+        self.channels: Channels | None = None
+        self.queues: Collection[str] = ()
+        self.callers: set[Caller] = set()
+        self.leases: dict[str, Held] = {}
+        self.ready: deque[Held] = deque()  # for the next slots that ask
+        self.looks: dict[Line, float] = {}  # when to look at each line in which tasks wait
+        self.revokes = 0  # changes with each revoke, and is 0 while nothing is revoked
+        self.has_news = False  # for whoever wakes the slots
+        self._hungry: set[Caller] = set()
+        self._waiting: deque[Turn] = deque()
+
+    # What lanes ask
+
+    def turn(
+        self,
+        caller: Caller,
+        done: Sequence[str],
+        tokens: Sequence[str],
+        queues: Sequence[str],
+        may_look: bool,
+    ) -> None:
+        """Reply with each verdict, and then deliveries or a line to look at."""
+        if caller.rotation.queues != queues:
+            caller.rotation = Rotation(queues)
+        turn = caller.turn = Turn(caller, tokens, [self.finish(token) for token in done], may_look)
+        self._hungry.discard(caller)
+        if not (tokens and queues and self.channels) or tokens[0] in self.leases:
+            self._answer(turn)
+        elif self._serve_at_once(turn):
+            pass
+        elif len(tokens) == len(queues) == len(self.queues) == 1:
+            self._hungry.add(caller)
+            turn.until = monotonic() + (_TURN_SECONDS if may_look else 0)
+            self._waiting.append(turn)
+        else:
+            self.channels.balance(self._wanted())
+            self._fetch(turn, (queue for group in caller.rotation.attempts() for queue in group))
+
+    def take_from(self, caller: Caller, text: str, token: str) -> None:
+        """Claim the head of a line, whose permits the lane has taken."""
+        turn, line = Turn(caller, [token], []), Line.loads(text)
+        caller.turn = turn
+
+        def on_fetched(channel: Channel, frames: list[Frame]) -> None:
+            for frame in frames:
+                held = Held.of(channel, frame, line.queue)
+                held.permits = tuple(gate.key for gate in line.limits)
+                if held.uncounted or caller.turn is not turn:
+                    self._hand_back(held)
+                else:
+                    self._lease(token, held)
+            self._answer(turn)
+
+        if self.channels:
+            self.channels.fetch(line.name, 1, on_fetched)
+        else:
+            self._answer(turn)
+
+    def finish(self, token: str) -> bool:
+        held = self.leases.pop(token, None)
+        if held is None or self.channels is None:
+            return False
+        self.channels.ack(held.channel, held.tag)
+        if held.permits:
+            self._reopen(held.permits)
+        return held.channel.alive
+
+    def look_again(self, text: str, seconds: float | None) -> None:
+        """Note when a line is worth another look. None means that it is empty."""
+        if seconds is None:
+            self.looks.pop(Line.loads(text), None)
+        else:
+            self.looks[Line.loads(text)] = monotonic() + seconds
+            self.has_news = True
+
+    def give_up(self, tokens: Collection[str]) -> list[Held]:
+        """End these leases, and return their messages, which must then be `offer`ed."""
+        for caller in self.callers:
+            if caller.turn and not set(tokens).isdisjoint(caller.turn.tokens):
+                self._answer(caller.turn)  # its slot has died
+        return [held for token in tokens if (held := self.leases.pop(token, None))]
+
+    def offer(self, messages: Sequence[Held]) -> None:
+        """Give these to this worker's next slots, or else to the tail of their queues."""
+        for held in reversed(messages):
+            if held.channel.source == held.queue and held.queue in self.queues:
+                self.keep(held, first=True)
+            else:
+                self._hand_back(held)
+            self._reopen(held.permits)
+            held.permits = ()
+
+    def hang_up(self, caller: Caller) -> None:
+        self.callers.discard(caller)
+        self._hungry.discard(caller)
+        caller.turn = None
+
+    # What the idle waiting asks
+
+    def announce(self, free_slots: int) -> list[str]:
+        now, names = monotonic(), list[str]()
+        for held in self.ready:
+            if len(names) < free_slots and now - held.announced_at > _ANNOUNCEMENT_SECONDS:
+                held.announced_at = now
+                names.append(held.queue)
+        if free_slots and not names and (line := self._due_line(now)):
+            names.append(line.queue)
+        return names
+
+    def expect(self, free_slots: int) -> None:
+        """Open taps for slots that are idle and have not said so by a turn."""
+        others = [caller for caller in self.callers - self._hungry if not caller.turn]
+        others.sort(key=lambda caller: caller.last_token in self.leases)
+        self._hungry.update(others[: max(0, free_slots - len(self._hungry))])
+
+    def shed(self, chosen: Callable[[Held], bool]) -> None:
+        """Hand back ready messages that no slot is coming for."""
+        for held in [held for held in self.ready if chosen(held)]:
+            self.ready.remove(held)
+            self._hand_back(held)
+            self._hungry = {caller for caller in self._hungry if caller.turn}
+
+    # What the connection brings
+
+    def receive(self, channel: Channel, frame: Frame) -> None:
+        held = Held.of(channel, frame, channel.source)
+        if held.uncounted or held.queue not in self.queues:
+            self._hand_back(held)
+        else:
+            self.keep(held)
+
+    def keep(self, held: Held, first: bool = False) -> None:
+        held.until, held.announced_at = monotonic() + self._lease_seconds / 10, 0.0
+        (self.ready.appendleft if first else self.ready.append)(held)
+
+    def settle(self) -> float:
+        """Match messages with waiting turns, send what that calls for, and return when to do it again."""
+        if self.channels and self.channels.has_lost_messages:
+            self.channels.has_lost_messages = False
+            self.forget_lost()
+        waiting = self._waiting
+        while waiting:
+            turn = waiting[0]
+            if turn.caller.turn is turn and not self._serve_at_once(turn):
+                if turn.until > monotonic():
+                    break
+                self._answer(turn)
+            waiting.popleft()
+        if self.ready and not all(held.announced_at for held in self.ready):
+            self.has_news = True
+        if self.channels:
+            self.channels.balance(self._wanted())
+            self.channels.send_acks()
+        return min(waiting[0].until, min(self.looks.values(), default=math.inf)) if waiting else math.inf
+
+    def expire(self) -> None:
+        now = monotonic()
+        self.shed(lambda held: held.until < now and not held.must_stay)
+        for held in self.leases.values():
+            if held.until < now and self.channels:
+                self.channels.close(held.channel)
+
+    def forget_lost(self) -> None:
+        self.leases = {token: held for token, held in self.leases.items() if held.channel.alive}
+        self.ready = deque(held for held in self.ready if held.channel.alive)
+
+    def _wanted(self) -> int:
+        return max(0, len(self._hungry) - len(self.ready))
+
+    def _serve_at_once(self, turn: Turn) -> bool:
+        if self.ready and self._lease_ready(turn):
+            self._answer(turn)
+        elif (
+            self.looks
+            and turn.may_look
+            and (line := self._due_line(monotonic(), turn.caller.rotation.queues))
+        ):
+            self.looks[line] = monotonic() + 1  # unless the lane says otherwise
+            self._hungry.discard(turn.caller)
+            self._answer(turn, line)
+        else:
+            return False
+        return True
+
+    def _lease_ready(self, turn: Turn) -> bool:
+        queues, taken = turn.caller.rotation.queues, list[Held]()
+        for held in self.ready:
+            if held.queue in queues and held.channel.alive:
+                if taken and (held.trip.runs or taken[0].trip.runs or len(taken) == len(turn.tokens)):
+                    break  # a task that may have killed its process comes alone
+                taken.append(held)
+        for token, held in zip(turn.tokens, taken, strict=False):
+            self.ready.remove(held)
+            self._lease(token, held)
+        return bool(taken)
+
+    def _lease(self, token: str, held: Held) -> None:
+        held.claimed_at, held.until = time.time(), monotonic() + self._lease_seconds
+        self.leases[token] = held
+
+    def _fetch(self, turn: Turn, untried: Iterator[str]) -> None:
+        channels = self.channels
+        for queue in untried if channels else ():
+            assert channels
+            # An open tap shows that its queue is empty.
+            if queue in self.queues and queue not in channels.open_taps and queue not in channels.troubles:
+                channels.fetch(queue, len(turn.tokens), partial(self._on_fetched, turn, untried))
+                return
+        self._hungry.add(turn.caller)
+        self._answer(turn)
+
+    def _on_fetched(self, turn: Turn, untried: Iterator[str], channel: Channel, frames: list[Frame]) -> None:
+        for frame in frames:
+            self.receive(channel, frame)
+        if turn.caller.turn is turn:
+            turn.caller.rotation.record([channel.source], channel.source if frames else None)
+            if self._lease_ready(turn):
+                self._answer(turn)
+            else:
+                self._fetch(turn, iter([channel.source, *untried]) if frames else untried)
+
+    def _answer(self, turn: Turn, line: Line | None = None) -> None:
+        caller, leases = turn.caller, self.leases
+        if caller.turn is not turn:
+            return
+        caller.turn = None
+        claimed = [leases[token].for_lane() for token in turn.tokens if token in leases]
+        if claimed:
+            self._hungry.discard(caller)
+            caller.last_token = turn.tokens[0]
+        caller.reply((turn.verdicts, claimed, self.revokes, line and line.text))
+
+    def _due_line(self, now: float, queues: Collection[str] | None = None) -> Line | None:
+        queues = self.queues if queues is None else queues
+        due = (line for line, moment in self.looks.items() if moment <= now and line.queue in queues)
+        return min(due, key=self.looks.__getitem__, default=None)
+
+    def _reopen(self, permits: Collection[str]) -> None:
+        for line in self.looks:
+            if any(gate.key in permits for gate in line.limits):
+                self.looks[line], self.has_news = 0.0, True

@@ -1,0 +1,138 @@
+"""Messages as AMQP carries them, and the bytes in which a delivery reaches its slot."""
+
+import json
+from struct import Struct
+from struct import error as StructError
+from typing import Any, NamedTuple
+
+from amqp import Message as AmqpMessage
+from amqp.exceptions import FrameSyntaxError
+from amqp.serialization import decode_properties_basic
+
+from potatoq.exceptions import PublishError
+from potatoq.protocol.message import Message, UnreadableMessage
+
+OUR_HEADERS = "potatoq-"  # all that start like this describe one trip, and no task sees them
+TRIP_HEADER = "potatoq-trip"
+# RabbitMQ takes a repeated x-death for a cycle and drops the message, and sends a copy for CC.
+_NOT_FOR_A_COPY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count")
+_VERSION = 1
+_HEAD = Struct(">BHI")  # the version, and the sizes of the origin and the properties
+
+
+class Packet(NamedTuple):
+    exchange: str
+    key: str
+    properties: bytes
+    body: bytes
+    mandatory: bool = True
+
+
+class Trip(NamedTuple):
+    """What has happened to a message since it was published."""
+
+    runs: int = 0  # that were interrupted
+    cause: str | None = None
+    ticket: str | None = None  # its entry in the index of delayed tasks
+    expedited: bool = False
+
+
+FIRST_TRIP = Trip()
+
+
+def encode_properties(**properties: Any) -> bytes:
+    try:
+        return bytes(AmqpMessage(**properties)._serialize_properties())
+    except (FrameSyntaxError, StructError, TypeError, ValueError, AttributeError) as error:
+        raise PublishError(
+            "AMQP cannot carry this message. Headers hold text, 64-bit numbers, times, lists and dicts, a "
+            f"priority is 0 to 255, and an id has at most 255 bytes ({type(error).__name__})."
+        ) from None
+
+
+def decode_properties(encoded: bytes) -> dict[str, Any]:
+    try:
+        properties: dict[str, Any] = decode_properties_basic(encoded, 0)[0]
+    except Exception as error:  # such as a timestamp that Python cannot hold
+        raise UnreadableMessage(f"its AMQP headers cannot be read ({type(error).__name__})") from error
+    return properties
+
+
+def packet(message: Message, exchange: str, key: str, mandatory: bool = True) -> Packet:
+    # RabbitMQ would drop an expired task unseen. The worker enforces the `expires` header.
+    properties = {
+        "delivery_mode": 2,
+        **message.properties,
+        "expiration": None,
+        "content_type": message.content_type,
+        "content_encoding": message.content_encoding,
+        "application_headers": message.headers,
+    }
+    return Packet(exchange, key, encode_properties(**properties), message.body, mandatory)
+
+
+def copy_of(message: Message, trip: Trip = FIRST_TRIP) -> Message:
+    """Return a received message as it may be published again."""
+    headers = {
+        name: value
+        for name, value in message.headers.items()
+        if name != "CC" and not str(name).startswith(_NOT_FOR_A_COPY)
+    }
+    if trip != FIRST_TRIP:
+        # A Celery worker copies unknown headers into a retry, so the trip names the try that it is of.
+        headers[TRIP_HEADER] = json.dumps([_VERSION, str(headers.get("retries")), *trip])
+    properties = {**message.properties, "user_id": None}  # which RabbitMQ refuses from another user
+    return Message(message.body, message.content_type, message.content_encoding, headers, properties)
+
+
+def trip_of(headers: dict[str, Any]) -> Trip:
+    try:
+        match json.loads(headers[TRIP_HEADER]):
+            case [1, retries, int(runs), str() | None as cause, str() | None as ticket, bool(expedited)]:
+                if retries == str(headers.get("retries")):
+                    return Trip(runs, cause, ticket, expedited)
+    except (KeyError, TypeError, ValueError):
+        pass
+    return FIRST_TRIP
+
+
+def origin(exchange: str, key: str) -> bytes:
+    """Return an exchange and a routing key as AMQP writes them."""
+    return b"".join(bytes([len(name)]) + name for name in (exchange.encode(), key.encode()))
+
+
+def read_origin(encoded: bytes) -> tuple[str, str]:
+    end = 1 + encoded[0]
+    key = encoded[end + 1 : end + 1 + encoded[end]]
+    return encoded[1:end].decode(errors="replace"), key.decode(errors="replace")
+
+
+def pack(origin: bytes, properties: bytes, body: bytes) -> bytes:
+    return b"".join((_HEAD.pack(_VERSION, len(origin), len(properties)), origin, properties, body))
+
+
+def split(raw: bytes) -> tuple[bytes, bytes, bytes]:
+    """Return what `pack` was given."""
+    if len(raw) < _HEAD.size + 2 or raw[0] != _VERSION:
+        raise UnreadableMessage(f"it is not a RabbitMQ delivery in version {_VERSION} of Potatoq's format")
+    _, origin_size, properties_size = _HEAD.unpack_from(raw)
+    start = _HEAD.size + origin_size
+    end = start + properties_size
+    return raw[_HEAD.size : start], raw[start:end], raw[end:]
+
+
+def unpack(raw: bytes) -> Message:
+    return read_message(*split(raw))
+
+
+def read_message(origin: bytes, encoded: bytes, body: bytes) -> Message:
+    properties = decode_properties(encoded)
+    take = properties.pop
+    headers = take("application_headers", None) or {}
+    if b"potatoq-" in encoded:
+        headers = {name: value for name, value in headers.items() if not str(name).startswith(OUR_HEADERS)}
+    exchange, key = read_origin(origin)
+    properties["delivery_info"] = {"exchange": exchange, "routing_key": key}
+    return Message(
+        body, take("content_type", ""), take("content_encoding", None) or "utf-8", headers, properties
+    )
