@@ -7,7 +7,7 @@ import pytest
 from tests.celery_interop.cluster import Cluster
 from tests.support.processes import Processes
 
-BROKERS = ["redis"]
+BROKERS = ["redis", "rabbitmq"]
 
 
 @pytest.fixture(scope="module", params=BROKERS)
