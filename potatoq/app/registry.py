@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any
 
 from potatoq.app import retries
@@ -92,13 +93,23 @@ def report_duplicate(app: Potatoq, name: str, consequence: str) -> None:
 def prepare(task: Task[..., Any], app: Potatoq) -> None:
     task.bind(app)
     check_options(task)
+    if iscoroutinefunction(task.run):  # a class's own method
+        vars(task).update(run=_completing(task.run, task.name), _is_async=True)
     retries.add_autoretry(task)
+
+
+def _completing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    from potatoq.app.coroutines import completing  # asyncio is slow to import
+
+    return completing(function, name)
 
 
 def _attributes(
     app: Potatoq, name: str, function: Callable[..., Any], options: dict[str, Any]
 ) -> dict[str, Any]:
     bound, body = options.pop("bind", False), function
+    if iscoroutinefunction(function):
+        body, options["_is_async"] = _completing(function, name), True
     if options.pop("pydantic", False):
         from potatoq.app.pydantic_tasks import Models
 
@@ -108,7 +119,7 @@ def _attributes(
             "celery_task_name": name,
         }
         strict, dump = options.pop("pydantic_strict", False), options.pop("pydantic_dump_kwargs", None) or {}
-        options["_models"] = Models(function, strict, context, dump)
+        options["_models"] = Models(body, strict, context, dump)
         body = options["_models"].wrapped()
     if "store_result" in options:
         options["ignore_result"] = not options.pop("store_result")

@@ -121,6 +121,7 @@ class Task(Generic[P, R]):
     _backend: Any = None
     _function: Any = None  # the decorated function
     _takes_self = False
+    _is_async = False
     _models: Any = None  # with pydantic=True
     _orig_run: Any
 

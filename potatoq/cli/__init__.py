@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from potatoq.cli.group import potatoq
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 def main() -> None:
     """Run the command line and exit."""
+    _patch_for_gevent(sys.argv[1:])
     alias.install()
     potatoq.main(prog_name="potatoq")
 
@@ -22,3 +25,13 @@ def main() -> None:
 def start(app: Potatoq, argv: Sequence[str] | None = None) -> Any:
     """Run a command on an app that is loaded already, and return its exit code. This is `app.start`."""
     return potatoq.main(argv, prog_name="potatoq", standalone_mode=False, obj=Invocation(app))
+
+
+def _patch_for_gevent(arguments: Sequence[str]) -> None:
+    """Patch before the app, or even a broker's driver, is imported. Without gevent the worker says so."""
+    spellings = ("-P gevent", "-Pgevent", "--pool gevent", "--pool=gevent")
+    line = f" {' '.join(arguments)} "
+    if any(f" {spelling} " in line for spelling in spellings) and find_spec("gevent"):
+        from gevent import monkey
+
+        monkey.patch_all(os=False, signal=False)  # the supervisor forks and reaps its children itself

@@ -65,7 +65,14 @@ class Attempt:
             cells[HARD_DEADLINE] = deadline and deadline + time.monotonic() - began
 
     def end_if_cancelled(self) -> None:
-        """Raise `Cancelled` again if the app's code has caught it, since half a run has no outcome."""
+        """Raise `Cancelled` again if the app's code has caught it, since half a run has no outcome.
+
+        That includes a run whose blocking call the signal cut short before the exception was raised.
+        """
         cells = self.slot.cells
-        if 0 > cells[CANCELLED] == -cells[ACTIVE]:
+        if cells[CANCELLED] and abs(cells[CANCELLED]) == cells[ACTIVE] and self._is_cancel_ours():
             raise Cancelled
+
+    def _is_cancel_ours(self) -> bool:
+        # In a process of its own, a task may handle a revoke's signal itself, and then its outcome stands.
+        return self.slot.cells[CANCELLED] < 0 or self.slot.seat.is_shared

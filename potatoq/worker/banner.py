@@ -27,7 +27,7 @@ def banner(worker: Supervisor) -> str:
         "queues": [
             ", ".join(crew.queues) + (f" ({crew.size} slots)" if crew.name else "") for crew in worker.crews
         ],
-        "concurrency": [f"{worker.pool.size} (prefork): {worker.concurrency_reason}"],
+        "concurrency": [f"{worker.pool.size} ({worker.rules.pool.name}): {worker.concurrency_reason}"],
         "delivery": list(_delivery(worker)),
         "changes": list(_changes_from_celery(worker, tasks)) if app.defaults.like_celery else [],
         "settings": [problem.message for problem in app.conf.problems() if _is_news(problem)],
@@ -46,8 +46,9 @@ def _delivery(worker: Supervisor) -> Iterator[str]:
         yield f"never run twice: {_count(len(rules.at_most_once), 'task')}"
     if rules.prefetch > 1:
         yield f"each slot claims up to {rules.prefetch} messages at a time"
-    elif (worker.app.conf.worker_prefetch_multiplier or 1) > 1 and rules.at_most_once:
-        yield "prefetch has no effect, because some tasks must not run twice"
+    elif (worker.app.conf.worker_prefetch_multiplier or 1) > 1 and (rules.at_most_once or rules.pool.runner):
+        why = "in this pool" if rules.pool.runner else "because some tasks must not run twice"
+        yield f"prefetch has no effect {why}"
     if rules.ack_batch > 1:
         batch = min(rules.ack_batch, rules.prefetch)
         yield (

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from potatoq.exceptions import SoftTimeLimitExceeded
+from potatoq.worker.outcomes import Cancelled
+
 # A board's cells. Each is one aligned word with one writer at a time, so none is ever seen torn.
 # A slot numbers its deliveries; these four numbers describe all that it may hold.
 FIRST = 0  # the oldest that is not yet settled
@@ -22,7 +25,9 @@ IDLE = 9  # the slot is blocked until it is woken
 STOP = 10  # settle what is begun, then exit
 CANCELLED = 11  # the delivery whose run must end; the slot negates it as it raises `Cancelled`
 WARNED = 12  # the delivery that is to get the soft limit's exception
-_CELLS = 13
+# Set by a slot that shares its process and has no outcome to give; cleared when its message is back.
+DROPPED = 13
+_CELLS = 14
 
 _ID_BYTES = 256
 
@@ -54,6 +59,25 @@ class Board:
     def serials(self, lowest: int, highest: int) -> range:
         """Return the delivery numbers from one cell's value to another's."""
         return range(int(self.cells[lowest]), int(self.cells[highest]) + 1)
+
+    def owed_exception(self, soft_too: bool = True) -> type[BaseException] | None:
+        """Return what the supervisor wants raised in the current run."""
+        cells = self.cells
+        if cells[ACTIVE] and cells[CANCELLED] == cells[ACTIVE]:
+            return Cancelled
+        # The deadline is set only in a task's body.
+        if soft_too and cells[SOFT_DEADLINE] and cells[WARNED] == cells[ACTIVE]:
+            return SoftTimeLimitExceeded
+        return None
+
+    def take_exception(self, soft_too: bool = True) -> type[BaseException] | None:
+        """The same, but only once, so that the task's own clean-up can run."""
+        exception = self.owed_exception(soft_too)
+        if exception is Cancelled:
+            self.cells[CANCELLED] *= -1
+        elif exception:
+            self.cells[SOFT_DEADLINE] = 0
+        return exception
 
     def run(self) -> Run | None:
         cells = self.cells

@@ -35,7 +35,7 @@ class Child(Protocol):
 class ChildProcess:
     """A forked process. It leads a process group, so that what its tasks start can end with it."""
 
-    def __init__(self, main: Callable[[], int]) -> None:
+    def __init__(self, main: Callable[[], int], first: Callable[[], None] | None = None) -> None:
         parent = os.getpid()
         self._exit_code: int | None = None
         # The slot unblocks these once its own handlers are in place.
@@ -45,7 +45,7 @@ class ChildProcess:
                 self.pid = os.fork()
                 if not self.pid:
                     in_child()
-                    _run_and_exit(main, parent)
+                    _run_and_exit(main, first, parent)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -136,9 +136,11 @@ def _log_streams_at_rest() -> Iterator[Callable[[], object]]:
         yield locks.pop_all  # in the child, logging has made new locks
 
 
-def _run_and_exit(main: Callable[[], int], parent: int) -> NoReturn:
+def _run_and_exit(main: Callable[[], int], first: Callable[[], None] | None, parent: int) -> NoReturn:
     code = 1
     try:
+        if first:
+            first()
         system.die_with(parent)
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)

@@ -26,7 +26,6 @@ from potatoq.protocol.tasks import Call, header_fields, read_call
 from potatoq.worker import hooks, reporting
 from potatoq.worker.attempt import Attempt
 from potatoq.worker.chores import reopen_rate_gates
-from potatoq.worker.execution import execute
 from potatoq.worker.outcomes import Failed, Outcome, Reason, Retrying, Revoked, Succeeded
 from potatoq.worker.request import Request
 from potatoq.worker.settlement import bury_unread, settle
@@ -85,6 +84,7 @@ def _handle_call(attempt: Attempt, call: Call) -> Settlement | None:
             return settle(attempt, Failed(error))
     if signals.task_received.receivers:
         signals.task_received.send(sender=attempt.slot.worker, request=Request(attempt))
+    execute = attempt.slot.execute
     if hooks.around_run:
         return hooks.around_run(task, attempt.request, partial(execute, attempt, task))  # type: ignore[no-any-return]
     return execute(attempt, task)
@@ -172,7 +172,7 @@ def _passes_gates(attempt: Attempt, task: Task[..., Any]) -> bool:
     )
     if not gates:
         return True
-    if attempt.patiently("pass a limit", lambda: slot.lane.admit(attempt.delivery, attempt.message, gates)):
+    if attempt.patiently("pass a limit", lambda: slot.admit(attempt.delivery, attempt.message, gates)):
         return True
     # If the limit has just changed, its gate was reopened before this message came to wait there.
     applied, newest = slot.orders.rate_limits, slot.worker.bulletin.read()[1].rate_limits

@@ -33,13 +33,15 @@ class LeaseKeeper:
         return not self._returns
 
     def take_back(self, seat: Seat) -> None:
-        """Give the broker all that a slot held when its process ended."""
+        """Give the broker all that a slot held when its run or its process ended."""
         consumer = seat.crew.consumer
         counted, uncounted = seat.remains()
         self._returns.extend(partial(consumer.interrupt, token, cause) for token, cause in counted)
         self.release(seat, uncounted)
-        self._returns.append(partial(consumer.drop_lane, seat.lane))
         self.doorbell.ring()
+
+    def drop_lane(self, seat: Seat) -> None:
+        self._returns.append(partial(seat.crew.consumer.drop_lane, seat.lane))
 
     def release(self, seat: Seat, tokens: list[str]) -> None:
         if tokens:

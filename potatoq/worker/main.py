@@ -55,7 +55,11 @@ def run_worker(app: Potatoq, options: WorkerOptions) -> int:
 
 
 def _fork_slot(worker: Supervisor, seat: Seat) -> Child:
-    return ChildProcess(partial(run_in_process, worker, seat))
+    if worker.rules.pool.name != "gevent":
+        return ChildProcess(partial(run_in_process, worker, seat))
+    from potatoq.worker.shared.greenlets import leave_parents_hub
+
+    return ChildProcess(partial(run_in_process, worker, seat), first=leave_parents_hub)
 
 
 class _Shutdown:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from potatoq.worker.board import LAST
+from potatoq.worker.board import DROPPED, LAST
 from potatoq.worker.seat import Seat
 
 if TYPE_CHECKING:
@@ -37,6 +37,11 @@ class Pool:
         return [seat for crew in self._worker.crews for seat in crew.seats]
 
     @property
+    def processes(self) -> list[Seat]:
+        """The first seat of each process."""
+        return [seat for seat in self.seats if seat is seat.siblings[0]]
+
+    @property
     def size(self) -> int:
         return sum(crew.size for crew in self._worker.crews)
 
@@ -45,7 +50,9 @@ class Pool:
 
     def resize(self, change: int) -> None:
         """Add or remove slots of the first crew. A busy slot finishes its task before it goes."""
-        crew = self._worker.crews[0]
+        crew, kind = self._worker.crews[0], self._worker.rules.pool
+        if kind.name != "prefork":
+            raise ValueError(f"The {kind.name} pool cannot be resized. Restart the worker with another -c.")
         if crew.size + change < 1:
             raise ValueError(f"Cannot remove {-change} of {crew.size} slots: one must be left.")
         crew.size += change
@@ -56,20 +63,28 @@ class Pool:
 
     def reap(self) -> None:
         for seat in self.seats:
-            code = seat.child.exit_code()
-            if code is None:
-                continue
-            seat.crew.seats = tuple(other for other in seat.crew.seats if other is not seat)
+            if seat.board.cells[DROPPED]:
+                self._worker.leases.take_back(seat)
+                seat.board.cells[DROPPED] = 0
+                seat.doorbell.ring()
+        for first in self.processes:
+            if (code := first.child.exit_code()) is not None:
+                self._bury(first, code)
+
+    def _bury(self, first: Seat, code: int) -> None:
+        first.crew.seats = tuple(seat for seat in first.crew.seats if seat.child is not first.child)
+        if code or first.board.run():
+            # Before the message is offered again, so that two runs never overlap.
+            first.child.kill_descendants()
+            self._note_crash(next((seat for seat in first.siblings if seat.board.run()), first), code)
+        for seat in first.siblings:
             self._runs_of_ended += self._runs_of(seat)
-            if code or seat.board.run():
-                # Before the message is offered again, so that two runs never overlap.
-                seat.child.kill_descendants()
-                self._note_crash(seat, code)
             self._worker.leases.take_back(seat)
+        self._worker.leases.drop_lane(first)
 
     def staff(self, now: float) -> None:
         """Start and stop slots until each crew has its size."""
-        if self.autoscale:
+        if self.autoscale and self._worker.rules.pool.name == "prefork":
             self._scale(self._worker.crews[0], *self.autoscale, now)
         for crew in self._worker.crews:
             staying = [seat for seat in crew.seats if not seat.stopping]
@@ -82,15 +97,21 @@ class Pool:
     def _start(self, crew: Crew) -> None:
         taken = {seat.index for seat in self.seats}
         index = next(index for index in itertools.count() if index not in taken)
+        task_types = len(self._worker.rules.task_numbers) + 1  # one for tasks that are registered later
+        siblings: list[Seat] | None = [] if self._worker.rules.pool.runner else None
         try:
-            # The last counter is for tasks that are registered after the worker has started.
-            seat = Seat(crew, next(self._numbers), index, len(self._worker.rules.task_numbers) + 1)
-            seat.child = self._start_child(seat)
+            seats = [
+                Seat(crew, next(self._numbers), index + place, task_types, siblings)
+                for place in range(1 if siblings is None else crew.size)
+            ]
+            child = self._start_child(seats[0])
         except OSError as error:
             logger.error("Cannot start a slot: %s", error)
             self._paused_until = time.monotonic() + _CRASH_PAUSE_SECONDS
         else:
-            crew.seats += (seat,)
+            for seat in seats:
+                seat.child = child
+            crew.seats += tuple(seats)
 
     def _scale(self, crew: Crew, least: int, most: int, now: float) -> None:
         """Keep one slot ready beyond those at work."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.worker import system
+from potatoq.worker.pools import PoolKind, pool_kind
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
@@ -20,6 +21,7 @@ _UNITS = {"k": 2**10, "m": 2**20, "g": 2**30}
 
 @dataclass(frozen=True)
 class Rules:
+    pool: PoolKind
     lease_seconds: float
     max_deliveries: int
     prefetch: int
@@ -32,18 +34,21 @@ class Rules:
 
     @classmethod
     def of(cls, app: Potatoq, slots: int) -> Rules:
-        conf = app.conf
+        conf, pool = app.conf, pool_kind(app.conf.worker_pool)
+        # Replacing a shared process stalls all its slots, so that is done only on request.
+        recycles = not pool.runner or conf.is_explicit("worker_max_tasks_per_child")
         at_most_once = frozenset(name for name, task in app.tasks.items() if task.at_most_once)
         # After a crash nobody can tell a prefetched message from a started one, and a task that
         # must not run twice would be dead-lettered without having run.
-        single = at_most_once or conf.worker_disable_prefetch
+        single = at_most_once or conf.worker_disable_prefetch or pool.runner
         return cls(
+            pool=pool,
             lease_seconds=conf.task_lease_seconds,
             max_deliveries=conf.task_max_deliveries,
             prefetch=1 if single else conf.worker_prefetch_multiplier or 1,
             prefetch_seconds=min(1.0, conf.task_lease_seconds / 3),
             ack_batch=conf.worker_ack_batch,
-            max_tasks=conf.worker_max_tasks_per_child or math.inf,
+            max_tasks=(recycles and conf.worker_max_tasks_per_child) or math.inf,
             max_memory=memory_bytes(conf.worker_max_memory_per_child, slots),
             at_most_once=at_most_once,
             task_numbers={name: number for number, name in enumerate(app.tasks)},

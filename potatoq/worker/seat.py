@@ -26,6 +26,7 @@ from potatoq.worker.pipes import Doorbell
 from potatoq.worker.reporting import printable
 
 if TYPE_CHECKING:
+    from potatoq.brokers.contract import Lane
     from potatoq.worker.crew import Crew
 
 logger = logging.getLogger("celery.worker")
@@ -46,12 +47,20 @@ class Verdict:
 class Seat:
     child: Child
 
-    def __init__(self, crew: Crew, number: int, index: int, task_types: int) -> None:
+    def __init__(
+        self, crew: Crew, number: int, index: int, task_types: int, siblings: list[Seat] | None = None
+    ) -> None:
+        """`siblings` is one list for all the seats that share a process. This seat adds itself."""
         self.crew = crew
         self.number = number  # never used again in this worker
         self.index = index  # the lowest that is free, for the names of log files
         self.name = f"{crew.consumer_name}.{number}"
-        self.board, self.doorbell, self.lane = Board(task_types), Doorbell(), crew.consumer.lane()
+        self.board = Board(task_types)
+        self.doorbell: Doorbell = siblings[0].doorbell if siblings else Doorbell()
+        self.lane: Lane = siblings[0].lane if siblings else crew.consumer.lane()
+        self.is_shared = siblings is not None
+        self.siblings = [] if siblings is None else siblings
+        self.siblings.append(self)
         self.born_at = self.busy_at = time.monotonic()
         self.verdict: Verdict | None = None
         self._warned = 0  # the last delivery that was told of its soft limit
@@ -80,7 +89,9 @@ class Seat:
         self.busy_at = now
         verdict = self._verdict_on(run)
         if verdict and verdict.kill_at and verdict.kill_at <= now:
-            self._signal(run, signal.SIGKILL)
+            self._kill_uncancellable(run)
+        elif 0 < run.hard_deadline <= now and self.is_shared:
+            self.cancel(run, "its hard time limit is exceeded", Interruption.TIME_LIMIT)
         elif 0 < run.hard_deadline <= now:
             self._kill_at_hard_limit(run)
         elif 0 < run.soft_deadline <= now and self._warned != run.serial:
@@ -102,6 +113,9 @@ class Seat:
 
     def terminate(self, run: Run, number: int) -> bool:
         """Send a run the signal that a revoke names. A task with a handler of its own may survive it."""
+        if self.is_shared and number != ATTENTION_SIGNAL:  # a signal would hit every run of the process
+            self.cancel(run, "it is revoked", Interruption.TERMINATED)
+            return True
         self.verdict = Verdict(run.serial, Interruption.TERMINATED, None)
         # That signal raises the soft limit's exception, as on Celery.
         self.board.cells[WARNED if number == ATTENTION_SIGNAL else CANCELLED] = run.serial
@@ -119,7 +133,7 @@ class Seat:
         return [self.token(serial) for serial in waiting]
 
     def remains(self) -> tuple[list[tuple[str, Interruption]], list[str]]:
-        """Once the process has ended, return the runs to count and the tokens to hand back."""
+        """Once the run or its process has ended, return the runs to count and the tokens to hand back."""
         counted, uncounted = [], []
         for serial in self.board.serials(FIRST, LAST):
             cause = Interruption.WORKER_LOST if serial <= self.board.cells[BEGUN] else None
@@ -136,6 +150,15 @@ class Seat:
     def _verdict_on(self, run: Run) -> Verdict | None:
         return self.verdict if self.verdict and self.verdict.serial == run.serial else None
 
+    def _kill_uncancellable(self, run: Run) -> None:
+        others = [(seat, other) for seat in self.siblings if seat is not self and (other := seat.board.run())]
+        if any(other.at_most_once and not seat._verdict_on(other) for seat, other in others):
+            for seat in self.siblings:  # those runs cannot be repeated, so the kill waits for them
+                seat.stop()
+        elif self._signal(run, signal.SIGKILL):
+            for seat, other in others:
+                seat.verdict = seat._verdict_on(other) or Verdict(other.serial, None, None)
+
     def _kill_at_hard_limit(self, run: Run) -> None:
         # The whole run is compared, since a slot that waits out an outage lifts its deadline.
         if self.child.signal_if(signal.SIGKILL, lambda: self.board.run() == run):
@@ -148,4 +171,7 @@ class Seat:
             now = self.board.run()
             return now is not None and now.serial == run.serial
 
-        return self.child.signal_if(number, still_running)
+        sent = self.child.signal_if(number, still_running)
+        if self.is_shared:
+            self.doorbell.ring()  # handlers run on the main thread, whichever one the signal reached
+        return sent

@@ -58,7 +58,7 @@ def _conclude(attempt: Attempt, outcome: Outcome) -> Settlement:
         logger.exception("The outcome of task %r could not be reported.", attempt.request.id)
     fate = _fate(attempt, outcome)
     if outbox.messages or outbox.after_finish:
-        attempt.slot.unconfirmed[attempt.delivery.token] = attempt
+        attempt.slot.turns.unconfirmed[attempt.delivery.token] = attempt
     return Settlement(attempt.delivery, fate, outbox.messages, outbox.results)
 
 

@@ -5,24 +5,25 @@ from __future__ import annotations
 import multiprocessing.util
 import os
 import signal
+from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from potatoq import signals
-from potatoq.exceptions import SoftTimeLimitExceeded
 from potatoq.worker import hooks
-from potatoq.worker.board import ACTIVE, CANCELLED, SOFT_DEADLINE, WARNED, Board
 from potatoq.worker.children import ATTENTION_SIGNAL, CONTROL_SIGNALS, SLOT_SIGNALS
 from potatoq.worker.outcomes import Cancelled
-from potatoq.worker.slot import Slot
+from potatoq.worker.prefork import SoleSlot
 
 if TYPE_CHECKING:
     from potatoq.worker.seat import Seat
+    from potatoq.worker.shared.pump import Pump
     from potatoq.worker.supervisor import Supervisor
 
 
 def run_in_process(worker: Supervisor, seat: Seat) -> int:
-    _install_handlers(seat.board)
+    work: SoleSlot | Pump | None = None
+    _install_handlers(lambda number: work.attend(number) if work else None)
     # What a multiprocessing child does first. Kombu and SQLAlchemy users reset their pools there.
     multiprocessing.util._finalizer_registry.clear()  # type: ignore[attr-defined]
     multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
@@ -33,7 +34,8 @@ def run_in_process(worker: Supervisor, seat: Seat) -> int:
     signals.worker_process_init.send(sender=None)
     exit_code = 1
     try:
-        hooks.around_slot(Slot(worker, seat).work)
+        work = _work_of(worker, seat)
+        hooks.around_slot(work.work)
         exit_code = 0
     except Cancelled:
         pass
@@ -44,21 +46,21 @@ def run_in_process(worker: Supervisor, seat: Seat) -> int:
 
 def run_in_thread(worker: Supervisor, seat: Seat) -> int:
     worker.app.set_current()
-    Slot(worker, seat).work()
+    SoleSlot(worker, seat).work()
     return 0
 
 
-def _install_handlers(board: Board) -> None:
-    cells = board.cells
+def _work_of(worker: Supervisor, seat: Seat) -> SoleSlot | Pump:
+    if not seat.is_shared:
+        return SoleSlot(worker, seat)
+    from potatoq.worker.shared import pump
 
+    return pump.Pump(worker, seat)
+
+
+def _install_handlers(attend: Callable[[int], None]) -> None:
     def look_at_board(number: int, _: FrameType | None) -> None:
-        if cells[ACTIVE] and cells[CANCELLED] == cells[ACTIVE]:
-            cells[CANCELLED] = -cells[ACTIVE]  # once, so that the task's own clean-up can run
-            raise Cancelled
-        # The deadline is set only in a task's body.
-        if number == ATTENTION_SIGNAL and cells[SOFT_DEADLINE] and cells[WARNED] == cells[ACTIVE]:
-            cells[SOFT_DEADLINE] = 0
-            raise SoftTimeLimitExceeded
+        attend(number)
 
     def restore_defaults() -> None:
         for number in SLOT_SIGNALS:

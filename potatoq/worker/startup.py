@@ -11,6 +11,7 @@ from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 from potatoq.utils.nodenames import worker_direct
 from potatoq.worker.crew import Crew
 from potatoq.worker.outages import Backoff
+from potatoq.worker.pools import pool_kind
 from potatoq.worker.rules import default_concurrency
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def load_app(worker: Supervisor) -> None:
 
 def crews_for(app: Potatoq, options: WorkerOptions) -> tuple[list[Crew], str]:
     """Return the crews, and how the size of the shared one was chosen."""
+    kind = pool_kind(app.conf.worker_pool)
     queues = dict(app.amqp.queues.consume_from)
     crews = [
         Crew(name, app.broker, [queues.pop(name)], slots)
@@ -56,10 +58,16 @@ def crews_for(app: Potatoq, options: WorkerOptions) -> tuple[list[Crew], str]:
     ]
     if crews and not queues:
         return crews, "as -Q says"
-    if options.autoscale:
+    if kind.name == "solo":
+        size, reason = 1, "as the solo pool always has"
+    elif options.autoscale and kind.runner:
+        size, reason = options.autoscale[1], "the most that --autoscale allows, since this pool cannot resize"
+    elif options.autoscale:
         size, reason = max(options.autoscale[0], 1), "autoscaling from {} to {}".format(*options.autoscale)
     elif isinstance(app.conf.worker_concurrency, int) and app.conf.worker_concurrency:
         size, reason = app.conf.worker_concurrency, "as configured"
+    elif kind.default_slots:
+        size, reason = kind.default_slots, "this pool's default"
     else:
         size, reason = default_concurrency()
     return [Crew("", app.broker, list(queues.values()), size), *crews], reason

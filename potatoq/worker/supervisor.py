@@ -195,8 +195,10 @@ class Supervisor:
                 continue
             if run:
                 seat.cancel(run, "the worker is shutting down")
-            elif now > max(self._drain_deadline, seat.busy_at) + GRACE_SECONDS + _FAREWELL_SECONDS:
-                seat.child.signal_if(signal.SIGKILL, lambda: True)  # stuck on a broker that is gone
+        for first in self.pool.processes:
+            last_busy = max(self._drain_deadline, *(seat.busy_at for seat in first.siblings))
+            if now > last_busy + GRACE_SECONDS + _FAREWELL_SECONDS:
+                first.child.signal_if(signal.SIGKILL, partial(_is_between_runs, first))  # its broker is gone
 
     def _lease_lost(self, seat: Seat, run: Run) -> None:
         def cancel() -> None:
@@ -228,3 +230,7 @@ class Supervisor:
             logger.warning(
                 "Leaving without the broker. What this worker held returns after a lease: %s", error
             )
+
+
+def _is_between_runs(first: Seat) -> bool:
+    return not any(seat.board.run() for seat in first.siblings)

@@ -24,6 +24,7 @@ class Cluster:
     def __init__(self, processes, broker_url, backend_url=None):
         self.processes, self.directory = processes, processes.directory
         self.settings = {"broker_url": broker_url, "result_backend": backend_url or broker_url}
+        self.flags = []  # for every worker
         self.client = CeleryDefaults("client", set_as_current=False)
         self.client.conf.update(self.settings)
         shutil.copy(Path(__file__).with_name("jobs.py"), self.directory)
@@ -35,13 +36,19 @@ class Cluster:
     def __exit__(self, *_):
         self.client.close()
 
+    @property
+    def waiting_task(self):
+        """The task that waits for `open`, in the style that the workers' pool is for."""
+        return "awaits" if "asyncio" in self.flags else "gated"
+
     def worker(self, *flags, name="a", slots=1, wait=True, **settings):
         env = {
             "JOBS_DIRECTORY": str(self.directory),
             "JOBS_WORKER": name,
             "JOBS_SETTINGS": json.dumps(self.settings | settings),
         }
-        command = ["-A", "jobs", "worker", "-l", "INFO", "-n", f"{name}@test", "-c", str(slots), *flags]
+        command = ["-A", "jobs", "worker", "-l", "INFO", "-n", f"{name}@test", "-c", str(slots)]
+        command += [*self.flags, *flags]
         worker = self.processes.potatoq(*command, env=env)
         if wait:
             worker.wait_for_log(rf"{name}@test ready")

@@ -189,3 +189,29 @@ def introspect(self):
 def retry_into_nowhere(self, key):
     note("start", key)
     raise self.retry(countdown=0, exchange=Exchange("nowhere", "topic"), routing_key="nobody.listens")
+
+
+async def await_gate(key):
+    note("start", key, id(asyncio.get_running_loop()))
+    try:
+        while not (DIRECTORY / f"open-{key.partition('#')[0]}").exists():
+            await asyncio.sleep(0.05)
+    except BaseException as error:
+        note("unwound", key, type(error).__name__)
+        raise
+    note("finish", key)
+
+
+@app.task(base=Hooked, bind=True)
+async def awaits(self, key):
+    await await_gate(key)
+    return self.request.id
+
+
+@app.task(base=Hooked, bind=True, autoretry_for=(KeyError,), default_retry_delay=0)
+async def stumbles(self, key, how):
+    await asyncio.sleep(0)
+    note("start", key)
+    if how == "once" and self.request.retries:
+        return await awaits(key)
+    raise {"once": KeyError(), "cancelled": asyncio.CancelledError(), "timeout": TimeoutError()}[how]

@@ -1,0 +1,1 @@
+"""Pools whose slots share one process: threads, gevent and asyncio."""

@@ -1,0 +1,95 @@
+"""Thousands of `async def` tasks on one event loop. Other tasks get a thread, so that they block none."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context, copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from greenlet import getcurrent, greenlet
+
+from potatoq.app import coroutines
+from potatoq.worker.execution import execute
+from potatoq.worker.shared.threads import ThreadRunner
+
+if TYPE_CHECKING:
+    from potatoq.app.task import Task
+    from potatoq.brokers.values import Settlement
+    from potatoq.worker.attempt import Attempt
+    from potatoq.worker.slot import Slot
+
+
+class LoopRunner:
+    """Each run takes the usual path, hooks and all, in a greenlet that steps aside for the task's body."""
+
+    def __init__(self) -> None:
+        self._loop, self._threads = coroutines.task_loop(), ThreadRunner()
+        self._runs: dict[Slot, asyncio.Task[None]] = {}
+        self._on_thread: set[Slot] = set()
+        self._interruptions: dict[Slot, type[BaseException]] = {}
+
+    def start(self, slot: Slot, job: Callable[[], None]) -> None:
+        slot.execute = self._execute
+        self._loop.call_soon_threadsafe(self._begin, slot, job)
+
+    def interrupt(self, slot: Slot) -> None:
+        self._loop.call_soon_threadsafe(self._cancel, slot)
+
+    def _begin(self, slot: Slot, job: Callable[[], None]) -> None:
+        slot.app.set_current()
+        self._interruptions.pop(slot, None)
+        self._runs[slot] = self._loop.create_task(self._drive(slot, job), context=Context())
+
+    def _cancel(self, slot: Slot) -> None:
+        if slot in self._on_thread:
+            self._threads.interrupt(slot)
+        elif exception := slot.seat.board.take_exception():
+            self._interruptions[slot] = exception
+            self._runs[slot].cancel()
+
+    async def _drive(self, slot: Slot, job: Callable[[], None]) -> None:
+        """Do the job in a greenlet, and await each coroutine that it hands over."""
+        run = greenlet(job)
+        coroutines.waiter.set(partial(_await_from, run))
+        run.gr_context = getcurrent().gr_context  # so that hooks and the body share context variables
+        awaited = run.switch()
+        while not run.dead:
+            try:
+                value = await awaited
+            except asyncio.CancelledError as cancel:
+                awaited = run.throw(self._interruptions.pop(slot, cancel))
+            except BaseException as error:
+                awaited = run.throw(type(error), error, error.__traceback__)
+            else:
+                awaited = run.switch(value)
+
+    def _execute(self, attempt: Attempt, task: Task[..., Any]) -> Settlement:
+        if task._is_async:
+            return execute(attempt, task)
+        settlement: Settlement = _await_from(getcurrent(), self._execute_on_thread(attempt, task))
+        return settlement
+
+    async def _execute_on_thread(self, attempt: Attempt, task: Task[..., Any]) -> Settlement:
+        ended: asyncio.Future[Settlement] = self._loop.create_future()
+
+        def job() -> None:
+            coroutines.waiter.set(None)
+            try:
+                self._loop.call_soon_threadsafe(ended.set_result, execute(attempt, task))
+            except BaseException as error:
+                self._loop.call_soon_threadsafe(ended.set_exception, error)
+
+        self._on_thread.add(attempt.slot)
+        self._threads.start(attempt.slot, partial(copy_context().run, job))
+        try:
+            return await ended
+        finally:
+            self._on_thread.discard(attempt.slot)
+
+
+def _await_from(run: greenlet, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    if getcurrent() is not run or run.parent is None:
+        return coroutines.block_on(coroutine)  # called from the body, or from a thread that it started
+    return run.parent.switch(coroutine)

@@ -1,0 +1,38 @@
+"""A greenlet for each run, in a process that gevent has patched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import gevent
+
+if TYPE_CHECKING:
+    from potatoq.worker.slot import Slot
+
+
+def leave_parents_hub() -> None:
+    """The supervisor's threads are greenlets too, which a fork keeps. Without their hub they never wake."""
+    gevent.reinit()
+    gevent.get_hub().destroy(destroy_loop=True)
+    gevent.get_hub()
+
+
+class GreenletRunner:
+    def __init__(self) -> None:
+        self._runs: dict[Slot, Any] = {}
+        self._loop: Any = gevent.get_hub().loop
+
+    def start(self, slot: Slot, job: Callable[[], None]) -> None:
+        def run() -> None:
+            slot.app.set_current()
+            job()
+
+        self._runs[slot] = gevent.spawn(run)
+
+    def interrupt(self, slot: Slot) -> None:
+        self._loop.run_callback_threadsafe(self._throw, slot)
+
+    def _throw(self, slot: Slot) -> None:
+        if exception := slot.seat.board.take_exception():
+            self._runs[slot].throw(exception)

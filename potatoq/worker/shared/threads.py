@@ -1,0 +1,46 @@
+"""A thread for each slot."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from potatoq.worker.slot import Slot
+
+Jobs = SimpleQueue[Callable[[], None]]
+
+
+class ThreadRunner:
+    def __init__(self) -> None:
+        self._threads: dict[Slot, tuple[threading.Thread, Jobs]] = {}
+
+    def start(self, slot: Slot, job: Callable[[], None]) -> None:
+        if slot not in self._threads:
+            jobs: Jobs = SimpleQueue()
+            name = f"ThreadPoolWorker-{slot.seat.index + 1}"
+            thread = threading.Thread(target=_serve, args=(slot, jobs), name=name, daemon=True)
+            thread.start()
+            self._threads[slot] = thread, jobs
+        self._threads[slot][1].put(job)
+
+    def interrupt(self, slot: Slot) -> None:
+        """The exception is raised when the thread next runs Python, so not inside a blocking call."""
+        thread = ctypes.c_ulong(self._threads[slot][0].ident or 0)
+        if exception := slot.seat.board.take_exception():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(exception))
+
+
+def _serve(slot: Slot, jobs: Jobs) -> None:
+    slot.app.set_current()
+    try:
+        while True:
+            jobs.get()()
+    finally:
+        # Only an exception that came as its run was ending gets here. It may have cut our own
+        # bookkeeping short, so the supervisor must take stock.
+        os._exit(1)

@@ -1,0 +1,63 @@
+"""Pools whose slots share a process: leases, fencing, shutdown, and what a kill does to neighbours."""
+
+import signal
+
+import pytest
+
+from tests.support.wait import until
+from tests.worker.cluster import SHORT_LEASE
+
+
+@pytest.fixture(params=["threads", "gevent", "asyncio"])
+def shared(request, cluster):
+    cluster.flags = ["-P", request.param]
+    return cluster
+
+
+def test_slots_share_a_process_and_hold_no_more_than_their_number(shared):
+    worker = shared.worker("--shutdown-timeout", "0.2", slots=70)
+    for number in range(75):
+        shared.send(shared.waiting_task, f"job#{number}")
+    assert len({note.pid for note in shared.wait("start", count=70)}) == 1
+    until(lambda: shared.depth().ready == 5)
+    assert worker.stop() == 0
+    assert (len(shared.notes("start")), shared.depth().ready, shared.depth().running) == (70, 75, 0)
+
+
+def test_a_task_that_never_yields_keeps_its_lease_and_its_neighbours(shared):
+    shared.worker(slots=3, task_lease_seconds=SHORT_LEASE)
+    neighbour, _ = shared.begin(shared.waiting_task, "neighbour")
+    shared.send("hog", "long", 2 * SHORT_LEASE + 1).get(60)
+    shared.open("neighbour")
+    neighbour.get(30)
+    assert [note.key for note in shared.notes("start")] == ["neighbour", "long"]
+
+
+def test_a_neighbour_of_a_killed_task_runs_again_uncounted(shared):
+    shared.worker(slots=3, task_max_deliveries=1)
+    neighbour, _ = shared.begin(shared.waiting_task, "neighbour")
+    assert shared.dead_letter(shared.send("hog", "hog", 600, time_limit=0.3)).reason == "time_limit"
+    shared.open("neighbour")
+    neighbour.get(30)
+    assert len(shared.notes("start", "neighbour")) == 2
+
+
+def test_a_run_that_lost_its_lease_is_cancelled(shared):
+    frozen = shared.worker(task_lease_seconds=SHORT_LEASE)
+    shared.begin(shared.waiting_task, "job")
+    frozen.signal_all(signal.SIGSTOP)
+    shared.worker(name="b", task_lease_seconds=SHORT_LEASE)
+    shared.wait("start", "job", count=2)
+    frozen.signal_all(signal.SIGCONT)
+    frozen.wait_for_log("Cancelling task")
+    assert shared.send("quick", "next").get(30) == "next"  # so the thawed run has ended
+    shared.open("job")
+    shared.settle()
+    assert [note.worker for note in shared.notes("finish", "job")] == ["b"]
+
+
+def test_an_unsupported_pool_is_refused_with_the_choices(cluster):
+    worker = cluster.worker("-P", "eventlet", wait=False)
+    assert worker.wait() != 0
+    assert "Choose one of prefork, solo, threads, gevent, asyncio" in worker.log
+    assert "Traceback" not in worker.log
