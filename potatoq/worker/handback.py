@@ -13,10 +13,11 @@ logger = logging.getLogger("celery.worker")
 _BATCH = 500
 
 
-def hand_back_to_celery(app: Potatoq, queues: list[str]) -> None:
+def hand_back_to_celery(app: Potatoq, hostname: str, queues: list[str]) -> None:
     inspection = app.broker.inspection
     withheld = {queue: inspection.withheld(queue) for queue in queues}
-    served = _served_queues(app) if any(counts.waiting for counts in withheld.values()) else set()
+    any_waiting = any(counts.waiting for counts in withheld.values())
+    served = _served_queues(app, hostname) if any_waiting else set()
     for queue, (waiting, unjudged) in withheld.items():
         left = unjudged
         if waiting and queue in served:
@@ -34,6 +35,7 @@ def hand_back_to_celery(app: Potatoq, queues: list[str]) -> None:
             )
 
 
-def _served_queues(app: Potatoq) -> set[str]:
+def _served_queues(app: Potatoq, hostname: str) -> set[str]:
     replies = app.control.inspect(timeout=1).active_queues() or {}
+    replies.pop(hostname, None)  # our own listener may not have ended yet
     return {queue["name"] for reply in replies.values() if isinstance(reply, list) for queue in reply}

@@ -108,7 +108,8 @@ def polite(key):
 @app.task
 def hog(key, seconds):
     note("start", key)
-    ctypes.PyDLL(None).sleep(seconds)  # holds the GIL throughout
+    while seconds:
+        seconds = ctypes.PyDLL(None).sleep(seconds)  # holds the GIL, and returns what a signal cut off
     note("finish", key)
 
 

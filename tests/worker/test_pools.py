@@ -1,6 +1,5 @@
 """What holds on every pool: hooks, time limits, revokes and async tasks."""
 
-
 import pytest
 
 from potatoq import Potatoq, Task
