@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from potatoq.app.policies import rate_gate_key
+from potatoq.brokers.grace import Grace
 from potatoq.brokers.shared_state import PAUSED_QUEUES, RATE_LIMITS
 from potatoq.worker.outages import OUTAGES, Backoff
 
@@ -18,19 +19,14 @@ _INTERVAL = 1.0
 
 def do_chores(worker: Supervisor, closing: threading.Event) -> None:
     backoff = Backoff("do the broker's upkeep")
-    reachable_since = last_round = time.monotonic()
+    grace = Grace(worker.rules.lease_seconds, _INTERVAL)
     while not closing.is_set():
-        now = time.monotonic()
-        if backoff.failures or now - last_round > worker.rules.lease_seconds + _INTERVAL:
-            reachable_since = now
-        last_round = now
-        # After an outage every lease looks expired. Their workers get one lease to renew them.
-        recover = now - reachable_since > worker.rules.lease_seconds
         try:
-            queues = [name for crew in worker.crews for name in list(crew.queues)]
-            more = worker.app.broker.upkeep(queues, recover)
             read_standing_orders(worker)
+            queues = [name for crew in worker.crews for name in list(crew.queues)]
+            more = worker.app.broker.upkeep(queues, grace.has_passed(time.monotonic()))
         except OUTAGES as error:
+            grace.interrupt()
             closing.wait(backoff.failed(error))
             continue
         backoff.succeeded()
