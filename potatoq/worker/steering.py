@@ -21,6 +21,7 @@ class Steering:
         self._paused: set[str] = set()
         self._stored_rates: dict[str, str] = {}
         self._open = False
+        self._in_doubt: Crew | None = None  # its consumer failed halfway through a change
         self.orders = Orders()
 
     def open(self) -> None:
@@ -77,8 +78,9 @@ class Steering:
     def _apply_queues(self) -> None:
         for crew in self._crews if self._open else ():
             wanted = tuple(name for name in crew.queues if name not in self._paused)
-            if wanted != crew.consumed:
+            if wanted != crew.consumed or crew is self._in_doubt:
+                self._in_doubt = crew
                 crew.consumer.consume([crew.queues[name] for name in wanted])
-                crew.consumed = wanted
+                crew.consumed, self._in_doubt = wanted, None
                 self.amend(queues={**self.orders.queues, crew.name: wanted})
                 crew.wake_all()

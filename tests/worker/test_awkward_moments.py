@@ -6,9 +6,13 @@ import signal
 from pathlib import Path
 
 import pytest
+from kombu import Queue
 
 from potatoq.canvas import chord
-from potatoq.exceptions import SoftTimeLimitExceeded
+from potatoq.exceptions import BrokerUnavailable, SoftTimeLimitExceeded
+from potatoq.worker.board import Bulletin
+from potatoq.worker.crew import Crew
+from potatoq.worker.steering import Steering
 from tests.support.wait import until
 from tests.worker.cluster import Cluster
 
@@ -121,3 +125,19 @@ def test_a_refused_password_is_waited_out_like_any_outage(processes, redis_url, 
         worker.wait_for_log("Check the user and password")
         admin.config_set("requirepass", "")
         assert (result.get(60), cluster.story("job")) == ("job", ["start", "finish"])
+
+
+def test_a_queue_that_could_not_be_added_is_not_watched(processes, redis_proxy):
+    with Cluster(processes, redis_proxy.url) as cluster:
+        crew = Crew("", cluster.client.broker, [Queue("first")], 1)
+        steering = Steering([crew], Bulletin())
+        steering.open()
+        redis_proxy.refuse()
+        with pytest.raises(BrokerUnavailable):
+            steering.add_queue(Queue("second"))
+        redis_proxy.heal()
+        steering.follow(paused=set(), rate_limits={})
+        for queue in ("first", "second"):
+            cluster.send("quick", queue, queue=queue)
+        assert crew.consumer.wait(2, crew.doorbell.reader, 30) == ["first"]
+        crew.consumer.close()
