@@ -9,6 +9,7 @@ import logging
 import reprlib
 from typing import TYPE_CHECKING, Any
 
+from potatoq.protocol.failures import safe_repr
 from potatoq.utils.printable import inert
 from potatoq.worker.outcomes import Failed, Ignored, Outcome, Reason, Requeued, Retrying, Revoked, Succeeded
 
@@ -25,13 +26,6 @@ mishaps = logging.getLogger("celery.worker.request")
 def printable(text: object, limit: int = 1024) -> str:
     """Return text that stays on one line and cannot steer a terminal."""
     return inert(str(text)[:limit])
-
-
-def describe(error: BaseException) -> str:
-    try:
-        return repr(error)
-    except Exception:
-        return f"{type(error).__name__}(...)"
 
 
 def parked(attempt: Attempt) -> None:
@@ -91,7 +85,7 @@ def _succeeded(attempt: Attempt, outcome: Succeeded) -> None:
 
 
 def _failed(attempt: Attempt, failure: Failed) -> None:
-    error, shown = failure.error, describe(failure.error)
+    error, shown = failure.error, safe_repr(failure.error)
     if failure.reason is not Reason.FAILED:
         text = "is a dead letter (%(reason)s): %(exc)s"
         _log(mishaps, logging.ERROR, text, attempt, reason=failure.reason, exc=failure.detail or shown)

@@ -11,7 +11,7 @@ from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import DeadLetter, Delivery, Outgoing, Park, Route, Settlement
 from potatoq.canvas import continuation
 from potatoq.exceptions import TaskRevokedError
-from potatoq.protocol.failures import ExceptionInfo
+from potatoq.protocol.failures import ExceptionInfo, safe_repr
 from potatoq.protocol.ids import new_id
 from potatoq.worker import reporting
 from potatoq.worker.outages import UNREACHABLE
@@ -26,7 +26,6 @@ logger = logging.getLogger("celery.app.trace")
 
 _ERROR_CHARACTERS = 2_000
 _TRACEBACK_CHARACTERS = 20_000
-_NEVER_RAN_TO_END = frozenset(Reason) - {Reason.FAILED, Reason.REJECTED}
 
 
 def settle(attempt: Attempt, outcome: Outcome, ran: bool = False) -> Settlement:
@@ -251,7 +250,7 @@ def _requeue(attempt: Attempt) -> Park | None:
 
 def _dead_letter(attempt: Attempt, failure: Failed) -> DeadLetter:
     delivery, task = attempt.delivery, attempt.slot.tasks.get(attempt.name)
-    ran_to_end = failure.reason not in _NEVER_RAN_TO_END
+    ran_to_end = failure.reason in (Reason.FAILED, Reason.REJECTED)
     return DeadLetter(
         id=new_id(),
         queue=delivery.queue,
@@ -262,7 +261,7 @@ def _dead_letter(attempt: Attempt, failure: Failed) -> DeadLetter:
         task_id=attempt.request.id,
         task=attempt.name,
         error_type=type(failure.error).__name__,
-        error=(failure.detail or reporting.describe(failure.error))[:_ERROR_CHARACTERS],
+        error=(failure.detail or safe_repr(failure.error))[:_ERROR_CHARACTERS],
         traceback=_abridged(failure.info.traceback),
         deliveries=delivery.interrupted_runs + ran_to_end,
         retries=attempt.request.retries,
