@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potatoq import current, signals
-from potatoq.app import policies, timing
+from potatoq.app import policies, timing, transactions
 from potatoq.app.options import read_option, report_no_effect
 from potatoq.app.priority import checked_rank, nearest_step
 from potatoq.brokers import open_broker
@@ -38,6 +38,7 @@ class _Gathering(NamedTuple):
     publisher: Publisher
     messages: list[Outgoing]
     queued: _Queued
+    on_commit: set[bool]  # what the calls have asked for
 
 
 _gathering: ContextVar[_Gathering | None] = ContextVar("potatoq.gathering", default=None)
@@ -53,6 +54,7 @@ class _Defaults:
         self.delivery_mode, self.repr_levels = conf.task_default_delivery_mode, conf.task_repr_maxlevels
         self.inherits_priority = conf.task_inherit_parent_priority
         self.sends_events = conf.task_send_sent_event
+        self.on_commit = conf.enqueue_on_commit
         self.revision = conf.revision
 
 
@@ -94,11 +96,19 @@ class Publisher:
         # Whatever held the message back would publish it outside the transaction.
         gathering, outbox = _gathering.set(None), open_outbox.set(None)
         try:
-            with self.broker.joining(connection):
+            with transactions.ignored(), self.broker.joining(connection):
                 yield
         finally:
             open_outbox.reset(outbox)
             _gathering.reset(gathering)
+
+    def in_open_transaction(self, on_commit: bool | None = None) -> AbstractContextManager[object]:
+        """Let what the block stores beside its messages join a framework's transaction, if they do."""
+        transaction = transactions.current()
+        if transaction is None or _gathering.get() or open_outbox.get():
+            return nullcontext()
+        wanted = self.app.conf.enqueue_on_commit if on_commit is None else on_commit
+        return transaction.joined_by(self.broker) if wanted else nullcontext()
 
     def send(
         self,
@@ -119,6 +129,7 @@ class Publisher:
         timeout, retry = take("timeout", defaults.timeout), take("retry", defaults.retry)
         policy = take("retry_policy", None)
         retry = retry and (policy is None or _allows_retries(policy))
+        on_commit = take("enqueue_on_commit", defaults.on_commit)
         serializer = take("serializer", defaults.serializer)
         compression = take("compression", defaults.compression)
         body = _body(args, kwargs, options)
@@ -135,7 +146,7 @@ class Publisher:
         if compressed:
             headers["compression"] = compressed
         outgoing = Outgoing(Message(data, content_type, encoding, headers, properties), route, due, unique)
-        duplicates = self._dispatch(outgoing, self._backend_to_tell(task, headers), timeout, retry)
+        duplicates = self._dispatch(outgoing, self._backend_to_tell(task, headers), timeout, retry, on_commit)
         if signals.after_task_publish.receivers or signals.task_sent.receivers:
             _confirm(name, body, headers, route)
         return duplicates.get(task_id, task_id)
@@ -150,7 +161,8 @@ class Publisher:
         with self._gather() as gathered:
             yield
         if gathered.messages:
-            self._publish(gathered.messages, gathered.queued, self._defaults.timeout, self._defaults.retry)
+            timeout, retry = self._defaults.timeout, self._defaults.retry
+            self._publish(gathered.messages, gathered.queued, timeout, retry, any(gathered.on_commit))
 
     @contextmanager
     def capture(self) -> Iterator[list[Outgoing]]:
@@ -160,7 +172,7 @@ class Publisher:
 
     @contextmanager
     def _gather(self) -> Iterator[_Gathering]:
-        gathering = _Gathering(self, [], {})
+        gathering = _Gathering(self, [], {}, set())
         previous = _gathering.set(gathering)
         try:
             yield gathering
@@ -249,17 +261,20 @@ class Publisher:
             return None
         return (task or self.app).backend
 
-    def _dispatch(self, outgoing: Outgoing, backend: Any, timeout: float, retry: bool) -> Mapping[str, str]:
+    def _dispatch(
+        self, outgoing: Outgoing, backend: Any, timeout: float, retry: bool, on_commit: bool
+    ) -> Mapping[str, str]:
         gathering = _gathering.get()
         if gathering and gathering.publisher is self:
             gathering.messages.append(outgoing)
+            gathering.on_commit.add(on_commit)
             if backend:
                 gathering.queued.setdefault(backend, []).append(outgoing)
             return {}
         queued = {backend: [outgoing]} if backend else {}
         held = self._outbox_messages()
         if held is None:
-            return self._publish([outgoing], queued, timeout, retry)
+            return self._publish([outgoing], queued, timeout, retry, on_commit)
         _mark_queued(queued)
         held.append(outgoing)
         if self._defaults.sends_events and (outbox := open_outbox.get()):
@@ -271,6 +286,15 @@ class Publisher:
         return outbox.messages if outbox and outbox.broker is self.broker else None
 
     def _publish(
+        self, messages: Sequence[Outgoing], queued: _Queued, timeout: float, retry: bool, on_commit: bool
+    ) -> Mapping[str, str]:
+        if transactions.find and on_commit and (transaction := transactions.current()):
+            return transaction.publish(
+                self, messages, partial(self._publish_now, messages, queued, timeout, retry)
+            )
+        return self._publish_now(messages, queued, timeout, retry)
+
+    def _publish_now(
         self, messages: Sequence[Outgoing], queued: _Queued, timeout: float, retry: bool
     ) -> Mapping[str, str]:
         duplicates = self.broker.publish(messages, timeout, retry)

@@ -140,6 +140,7 @@ SECTIONS: dict[str, list[Setting]] = {
         _works("task_compression", TEXT, None, "The compression of task messages.", "CELERY_MESSAGE_COMPRESSION"),
         _ours("task_signing_keys", NAMES, (), "Secrets for signed pickles. The first signs, and any of them verifies."),
         _ours("task_publish_timeout", PERIOD, 10.0, "How long publishing may take before it raises PublishError."),
+        _ours("enqueue_on_commit", BOOL, True, "With potatoq.contrib.django installed, a task that is sent inside atomic() waits for the commit."),
         _works("task_publish_retry", BOOL, True, "Keep trying an unreachable broker until task_publish_timeout.", "CELERY_TASK_PUBLISH_RETRY"),
         _inert("task_publish_retry_policy", {"max_retries": 3, "interval_start": 0, "interval_max": 1, "interval_step": 0.2}, "Publishing is tried until task_publish_timeout.", "CELERY_TASK_PUBLISH_RETRY_POLICY"),
         _inert("task_protocol", 2, "Messages are written in protocol 2, which Celery reads from 4.0. Both protocols are read.", "CELERY_TASK_PROTOCOL"),

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import cache, cached_property, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, overload
 
 from potatoq import current
 from potatoq.app import annotations as task_annotations
-from potatoq.app import arguments, eager, policies, retries
+from potatoq.app import arguments, eager, policies, retries, transactions
 from potatoq.app.conf import UNSET
 from potatoq.app.context import Context as Context
 from potatoq.app.request_stack import RequestStack
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     # With defaults, so that a plain `Task` passes a strict type check.
     P = ParamSpec("P", default=...)
     R = TypeVar("R", default=Any)
+    Q = ParamSpec("Q")
+    T = TypeVar("T")
 else:
     from typing import ParamSpec, TypeVar
 
@@ -45,7 +47,7 @@ _CALL_OPTIONS = (
         "delivery_mode",
         "compression",
     ),
-    *("time_limit", "soft_time_limit"),
+    *("time_limit", "soft_time_limit", "enqueue_on_commit"),
 )
 
 
@@ -70,6 +72,7 @@ class Task(Generic[P, R]):
     send_events = True
     resultrepr_maxsize = 1024
     expires: Any = None
+    enqueue_on_commit: bool | None = None
 
     max_retries: int | None = 3
     default_retry_delay: float = 180
@@ -263,8 +266,37 @@ class Task(Generic[P, R]):
 
     # Publishing
 
-    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R]:
+    # Each first overload is for `async def` tasks, whose result is what their coroutine returns.
+    @overload
+    def delay(self: Task[Q, Coroutine[Any, Any, T]], /, *args: Q.args, **kwargs: Q.kwargs) -> Result[T]: ...
+    @overload
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R]: ...
+    def delay(self, /, *args: Any, **kwargs: Any) -> Result[Any]:
         return self.apply_async(args, kwargs)
+
+    @overload
+    async def adelay(
+        self: Task[Q, Coroutine[Any, Any, T]], /, *args: Q.args, **kwargs: Q.kwargs
+    ) -> Result[T]: ...
+    @overload
+    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R]: ...
+    async def adelay(self, /, *args: Any, **kwargs: Any) -> Result[Any]:
+        """As `delay`, without blocking the caller's event loop."""
+        from potatoq.utils import off_loop
+
+        return await off_loop.publish(self.app, partial(self.delay, *args, **kwargs))
+
+    @overload
+    async def aapply_async(
+        self: Task[Q, Coroutine[Any, Any, T]], /, *args: Any, **options: Any
+    ) -> Result[T]: ...
+    @overload
+    async def aapply_async(self, /, *args: Any, **options: Any) -> Result[R]: ...
+    async def aapply_async(self, /, *args: Any, **options: Any) -> Result[Any]:
+        """As `apply_async`, without blocking the caller's event loop."""
+        from potatoq.utils import off_loop
+
+        return await off_loop.publish(self.app, partial(self.apply_async, *args, **options))
 
     def apply_async(
         self,
@@ -302,16 +334,24 @@ class Task(Generic[P, R]):
             **options,
         )
 
-    def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Publish when Django's current transaction commits, or at once if there is none."""
-        from django.db import transaction
+    def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R] | None:
+        """Publish when Django's current transaction commits, or at once if there is none.
 
-        transaction.on_commit(partial(self.delay, *args, **kwargs))
+        It returns the result only with `potatoq.contrib.django` installed.
+        """
+        if self._can_wait_for_commit():
+            return self.apply_async(args, kwargs, enqueue_on_commit=True)
+        _on_django_commit(partial(self.delay, *args, **kwargs))
+        return None
 
-    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
-        from django.db import transaction
+    def apply_async_on_commit(self, *args: Any, **options: Any) -> Result[R] | None:
+        if self._can_wait_for_commit():
+            return self.apply_async(*args, **{**options, "enqueue_on_commit": True})
+        _on_django_commit(partial(self.apply_async, *args, **options))
+        return None
 
-        transaction.on_commit(partial(self.apply_async, *args, **kwargs))
+    def _can_wait_for_commit(self) -> bool:
+        return transactions.find is not None and not self.app.conf.task_always_eager
 
     def apply(
         self,
@@ -526,6 +566,12 @@ BaseTask = Task
 @cache
 def _canvas() -> Any:
     return import_module("potatoq.canvas")
+
+
+def _on_django_commit(callback: Callable[[], object]) -> None:
+    from django.db import transaction
+
+    transaction.on_commit(callback)
 
 
 def _find_task(name: str, module: str) -> Task[..., Any]:

@@ -29,7 +29,15 @@ from potatoq.canvas.stamping import StampingVisitor, Stamps, merge_stamps
 from potatoq.protocol.ids import new_id
 
 # Options that mean something only to the process that is sending.
-_LOCAL_OPTIONS = ("add_to_parent", "connection", "producer", "publisher", "result_cls", "router")
+_LOCAL_OPTIONS = (
+    "add_to_parent",
+    "connection",
+    "enqueue_on_commit",
+    "producer",
+    "publisher",
+    "result_cls",
+    "router",
+)
 
 
 class Workflow(Signature):
@@ -79,7 +87,8 @@ class Workflow(Signature):
                 return Workflow.apply_async(self, args, kwargs, **options)
         now = {name: options.pop(name) for name in _LOCAL_OPTIONS if name in options}
         flow = self._called_with(args, kwargs, options).flow(app)
-        return sending.send(flow, app, options.get("task_id"), **now) if flow else None
+        with app.publisher.in_open_transaction(now.get("enqueue_on_commit")):
+            return sending.send(flow, app, options.get("task_id"), **now) if flow else None
 
     def apply(self, args: Any = None, kwargs: Options | None = None, **options: Any) -> Any:
         flow = self._called_with(args, kwargs, options).flow(self.app)

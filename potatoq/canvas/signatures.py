@@ -134,6 +134,15 @@ class Signature(dict[str, Any]):
             return task.apply_async(args, kwargs, **options)
         return self.app.send_task(self["task"], args, kwargs, **options)
 
+    async def adelay(self, *args: Any, **kwargs: Any) -> Any:
+        return await self.aapply_async(args, kwargs)
+
+    async def aapply_async(self, *args: Any, **options: Any) -> Any:
+        """As `apply_async`, without blocking the caller's event loop."""
+        from potatoq.utils import off_loop
+
+        return await off_loop.publish(self.app, lambda: self.apply_async(*args, **options))
+
     def apply(self, args: Any = None, kwargs: Options | None = None, **options: Any) -> Any:
         """Run the task here and now, as a worker would, and return its result object."""
         return self.type.apply(*self.completed(args, kwargs), **self._options_with(options))

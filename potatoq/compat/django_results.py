@@ -8,6 +8,7 @@ from django.db.models import F
 from django_celery_results.models import ChordCounter
 
 from potatoq import states
+from potatoq.app import transactions
 
 
 def is_outage(error: Exception) -> bool:
@@ -29,7 +30,7 @@ def count_once(
     All this is one transaction, which commits after the body is sent: a crash repeats, and never loses.
     """
     counters = ChordCounter.objects.filter(group_id=request.group)
-    with transaction.atomic(using=router.db_for_write(ChordCounter)):
+    with transaction.atomic(using=router.db_for_write(ChordCounter)), transactions.ignored():
         is_counting = counters.update(count=F("count"))  # a row lock that SQLite takes too
         has_ended = backend.get_state(request.id) in states.READY_STATES
         if state == states.SUCCESS:  # a failure is stored already, with its traceback

@@ -1,8 +1,9 @@
 """The guard against a task that waits for another task."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from potatoq import current
 
@@ -14,6 +15,9 @@ E_WOULDBLOCK = (
 
 # None leaves the decision to whether a worker runs the calling code.
 _join_allowed: ContextVar[bool | None] = ContextVar("potatoq.join_allowed", default=None)
+
+# Raises if one of these ids waits for the caller's own transaction. `contrib.django` fills it in.
+refuse_uncommitted: Callable[[Iterable[str]], None] | None = None
 
 
 def task_join_will_block() -> bool:
@@ -29,6 +33,11 @@ def task_join_will_block() -> bool:
 def assert_will_not_block() -> None:
     if task_join_will_block():
         raise RuntimeError(E_WOULDBLOCK)
+
+
+def assert_committed(results: Iterable[Any]) -> None:
+    if refuse_uncommitted:
+        refuse_uncommitted(task_id for result in results for task_id in result.as_list())
 
 
 def allow_join_result() -> AbstractContextManager[None]:

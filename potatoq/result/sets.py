@@ -6,11 +6,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from potatoq import current, states
 from potatoq.protocol.results import Record
-from potatoq.result.joining import assert_will_not_block
+from potatoq.result.joining import assert_committed, assert_will_not_block
 from potatoq.result.promises import Promised
 from potatoq.result.single import AsyncResult, ValueCallback
 
@@ -114,6 +115,22 @@ class ResultSet(Promised):
             timeout, propagate, interval, callback, no_ack, on_message, on_interval, disable_sync_subtasks
         )
 
+    async def aget(
+        self,
+        timeout: float | None = None,
+        propagate: bool = True,
+        interval: float = 0.5,
+        *,
+        disable_sync_subtasks: bool = True,
+    ) -> Any:
+        """As `get`, without blocking the caller's event loop."""
+        from potatoq.result import awaiting
+
+        if disable_sync_subtasks:
+            assert_will_not_block()
+        get_now = partial(self.get, timeout=0, propagate=propagate, disable_sync_subtasks=False)
+        return await awaiting.get(self.app, list(self._leaves()), (), timeout, propagate, interval, get_now)
+
     def join(
         self,
         timeout: float | None = None,
@@ -188,6 +205,7 @@ class ResultSet(Promised):
         on_interval: Callable[[], object] | None,
     ) -> Iterator[AsyncResult[Any]]:
         remaining = _countdown(timeout)
+        assert_committed(self._leaves())
         yield from (leaf for leaf in self._leaves() if leaf._cache or leaf.ignored)
         for backend, leaves in self._unsettled(skip_ignored=True).items():
             ready = backend.get_many(leaves, remaining(), interval, True, on_message, on_interval)

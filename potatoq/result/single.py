@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from potatoq import current, states
 from potatoq.exceptions import IncompleteStream, ResultsDisabled, TaskRevokedError, TimeoutError
 from potatoq.protocol.failures import RemoteTraceback
 from potatoq.protocol.results import Record
-from potatoq.result.joining import assert_will_not_block
+from potatoq.result.joining import assert_committed, assert_will_not_block
 from potatoq.result.promises import Promised
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ class AsyncResult(Promised, Generic[R_co]):
 
         raise_parents_failure()
         if self._cache is None:
+            assert_committed([self])
             options = {"interval": interval, "on_message": on_message, "on_interval": tick}
             self._remember(self.backend.wait_for(self.id, timeout, **options))
             if not self.successful():
@@ -104,6 +106,26 @@ class AsyncResult(Promised, Generic[R_co]):
         return self.maybe_throw(propagate, callback)
 
     wait = get
+
+    async def aget(
+        self,
+        timeout: float | None = None,
+        propagate: bool = True,
+        interval: float = 0.5,
+        *,
+        disable_sync_subtasks: bool = True,
+    ) -> R_co:
+        """As `get`, without blocking the caller's event loop."""
+        from potatoq.result import awaiting
+
+        if disable_sync_subtasks:
+            assert_will_not_block()
+        parents = [leaf for parent in self._parents() for leaf in parent._leaves()]
+        get_now = partial(self.get, timeout=0, propagate=propagate, disable_sync_subtasks=False)
+        return await awaiting.get(self.app, [self], parents, timeout, propagate, interval, get_now)
+
+    def _leaves(self) -> Iterator[AsyncResult[Any]]:
+        yield self
 
     def _refuse_if_strict(self) -> None:
         if not self.app.defaults.like_celery:

@@ -28,11 +28,14 @@ def session_for(database: Database) -> Session:
 
 
 def _driver_connection(connection: Any) -> Any:
-    """Unwrap SQLAlchemy's objects, without importing it."""
+    """Unwrap SQLAlchemy's and Django's objects, without importing them."""
     if inspect.iscoroutinefunction(getattr(connection, "commit", None)):
         raise ImproperlyConfigured(
             "apply_async cannot await an asynchronous connection. Pass a synchronous one."
         )
+    if hasattr(connection, "in_atomic_block"):  # Django's
+        connection.ensure_connection()
+        return connection.connection
     if hasattr(connection, "get_bind"):  # a Session
         connection = connection.connection()
     if hasattr(connection, "exec_driver_sql"):  # a Connection
