@@ -51,8 +51,12 @@ def arguments(message: Message, reveal: bool) -> tuple[Any, Any]:
         described = message.headers if reveal else {}
         return described.get("argsrepr", closed), described.get("kwargsrepr", closed)
     args, kwargs = _arguments_in(payload)
-    if reveal:
-        return args, kwargs
+    return (args, kwargs) if reveal else types_of(args, kwargs)
+
+
+def types_of(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
+        return "<hidden>", "<hidden>"  # a worker may answer with their repr
     return [_type_of(value) for value in args], {name: _type_of(value) for name, value in kwargs.items()}
 
 

@@ -72,6 +72,8 @@ class Leadership:
         if started - self.progress > self.stuck_after:
             return f"The scheduler has been stuck for {self.stuck_after:g} s. Another beat may lead."
         if state.lead(self.role, self.candidate, self.lease):
+            if not self.term:
+                state.write(ledger.ROLES, self.role, '{"version": 1}')
             self._held = (self.term or self._held[0] + 1, started + self.lease)
             return f"Leading {self.role!r}."
         self._held = (self._held[0], 0.0)

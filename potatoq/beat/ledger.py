@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from potatoq.brokers.values import Outgoing
 
 VERSION = 1
+ROLE_PREFIX = "beat:"
+ROLES = "beat_roles"  # a record for each role that has had a leader, so that `status` needs no app
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -51,7 +53,7 @@ def namespace(app: Potatoq) -> str:
 
 def space(app: Potatoq) -> str:
     """Name both the app's records and the role of its leader."""
-    return f"beat:{namespace(app)}"
+    return ROLE_PREFIX + namespace(app)
 
 
 class Ledger:

@@ -49,6 +49,14 @@ class Inspection(ABC):
     @abstractmethod
     def depth(self, queue: str) -> QueueDepth: ...
 
+    def glance(self, queue: str) -> tuple[QueueDepth, tuple[str, ...]]:
+        """As `depth`, which may read a whole backlog, but name the counts that were estimated instead."""
+        return self.depth(queue), ()
+
+    @abstractmethod
+    def heads(self, queue: str) -> list[bytes]:
+        """Return the first ready message of each priority, among which is the one that has waited longest."""
+
     @abstractmethod
     def ready(self, queue: str, limit: int) -> list[bytes]:
         """Return the bytes of the messages that are next in line, without claiming them."""
@@ -60,6 +68,9 @@ class Inspection(ABC):
     @abstractmethod
     def delayed(self, queues: Sequence[str], limit: int) -> list[Delayed]:
         """Return the messages that are due soonest."""
+
+    @abstractmethod
+    def find_delayed(self, queues: Sequence[str], task_id: str) -> list[Delayed]: ...
 
     @abstractmethod
     def expedite(self, task_ids: Collection[str]) -> list[Delayed]:

@@ -1,12 +1,16 @@
 """A message as every broker carries it: a serialized body beside readable metadata."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 # The priority that a Potatoq(...) app gave: -100 to 100, higher first. Celery's own priority is
 # the `priority` property, whose meaning depends on the broker.
 RANK_HEADER = "potatoq_priority"
 MAX_RANK = 100
+# When a Potatoq producer sent the message, in seconds since the epoch by its own clock.
+SENT_HEADER = "potatoq_sent_at"
+_END_OF_TIME = 1e11
 
 
 @dataclass(slots=True)
@@ -27,6 +31,18 @@ class Message:
     def rank(self) -> int:
         rank = self.headers.get(RANK_HEADER)
         return max(-MAX_RANK, min(MAX_RANK, rank)) if isinstance(rank, int) else 0
+
+    def waited(self, now: float) -> float | None:
+        """Return the seconds since it was sent or fell due, or None if it does not say when it was sent."""
+        since, eta = self.headers.get(SENT_HEADER), self.headers.get("eta")
+        if type(since) is not float or not 0 < since < _END_OF_TIME:
+            return None
+        if eta:
+            try:
+                since = max(since, datetime.fromisoformat(eta).timestamp())
+            except (TypeError, ValueError, OverflowError):
+                return None
+        return now - since if now > since else 0.0
 
 
 class UnreadableMessage(ValueError):

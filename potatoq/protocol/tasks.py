@@ -45,8 +45,8 @@ def read_call(message: Message, codec: Codec) -> Call:
         fields["args"],
         fields["kwargs"],
         fields,
-        _timestamp("eta", eta) if eta else None,
-        _timestamp("expires", expires) if expires else None,
+        timestamp("eta", eta) if eta else None,
+        timestamp("expires", expires) if expires else None,
     )
 
 
@@ -107,7 +107,7 @@ def _is_pair_of_limits(limits: Any) -> bool:
     return is_pair and all(isinstance(limit, int | float | None) for limit in limits)
 
 
-def _timestamp(field: str, value: Any) -> float:
+def timestamp(field: str, value: Any) -> float:
     try:
         moment = value if isinstance(value, datetime) else datetime.fromisoformat(value)
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -69,3 +69,24 @@ def test_ready_messages_are_listed_in_the_order_of_their_claims(harness, broker,
     listed = [broker.decode(raw).task_id for raw in broker.inspection.ready("q", 10)]
     assert [broker.decode(raw).task_id for raw in broker.inspection.ready("q", 2)] == ["first", "second"]
     assert listed == worker.take(4) == ["first", "second", "third", "last"]
+
+
+@pytest.mark.needs(Capability.INSPECT_QUEUES, Capability.EXACT_PRIORITY)
+def test_the_first_message_of_each_priority_is_a_head(harness, broker):
+    harness.publish(task("low", rank=-1), task("low 2", rank=-1), "plain", "plain 2", task("high", rank=1))
+    assert sorted(broker.decode(raw).task_id for raw in broker.inspection.heads("q")) == [
+        "high",
+        "low",
+        "plain",
+    ]
+    assert broker.inspection.heads("empty") == []
+
+
+@pytest.mark.needs(Capability.LIST_DELAYED)
+def test_a_delayed_message_is_found_by_its_id_and_stays(broker, running):
+    (found,) = broker.inspection.find_delayed(["q"], "d2")
+    assert (found.queue, broker.decode(found.raw).task_id) == ("q", "d2")
+    assert found.due == pytest.approx(running.claimed_at + HOUR, abs=1)
+    assert broker.inspection.find_delayed(["q"], "r1") == broker.inspection.find_delayed(["q"], "d") == []
+    assert broker.inspection.glance("q") == (broker.inspection.depth("q"), ())
+    assert broker.inspection.depth("q").delayed == 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -39,6 +40,9 @@ class RabbitMQInspection(Inspection):
         with self._readers.borrowed() as link:
             return ladder.count(link)
 
+    def heads(self, queue: str) -> list[bytes]:
+        return self.ready(queue, 1)
+
     def ready(self, queue: str, limit: int) -> list[bytes]:
         """Nothing: a look at a message would count as a delivery of it."""
         return []
@@ -53,6 +57,11 @@ class RabbitMQInspection(Inspection):
 
     def delayed(self, queues: Sequence[str], limit: int) -> list[Delayed]:
         return self._broker.delay_index.soonest(queues, limit) if self._broker.delay_index else []
+
+    def find_delayed(self, queues: Sequence[str], task_id: str) -> list[Delayed]:
+        """The cost grows with the delayed messages."""
+        entries = self.delayed(queues, sys.maxsize)
+        return [entry for entry in entries if self._broker.decode(entry.raw).task_id == task_id]
 
     def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
         return self._broker.delay_index.expedite(task_ids) if self._broker.delay_index else []

@@ -24,6 +24,11 @@ class RedisInspection(Inspection):
         counts = self._count(plan, queue, self._inboxes(queue))
         return QueueDepth(*self._store.run(plan)[counts])
 
+    def heads(self, queue: str) -> list[bytes]:
+        plan = self._store.plan(even_if_full=False)
+        heads = plan.step("heads", plan.queue(queue))
+        return list(self._store.run(plan)[heads])
+
     def ready(self, queue: str, limit: int) -> list[bytes]:
         keys, call = self._layout.queue(queue), self._store.server.call
 
@@ -52,6 +57,14 @@ class RedisInspection(Inspection):
         for queue in dict.fromkeys(queues):
             soonest = sorted(soonest + self._delayed(queue, limit), key=lambda one: one.due)[:limit]
         return soonest
+
+    def find_delayed(self, queues: Sequence[str], task_id: str) -> list[Delayed]:
+        found = []
+        for queue in queues:
+            plan = self._store.plan(even_if_full=False)
+            position = plan.step("find_delayed", plan.queue(queue), label(task_id))
+            found += [Delayed(queue, float(due), raw) for due, raw in self._store.run(plan)[position]]
+        return found
 
     def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
         expedited = []

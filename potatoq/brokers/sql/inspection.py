@@ -9,6 +9,8 @@ from potatoq.brokers.sql.statements import index_key, step
 
 # Counting reads an index entry for each message, which for millions takes longer than a claim may.
 COUNTING_SECONDS = 30.0
+# Above these, `glance` estimates. Alerts and autoscalers watch the ready count, so it stays exact longest.
+MOST_COUNTED = {"ready": 50_000, "delayed": 2_000, "throttled": 2_000}
 
 
 def purge(database: Database, queue: str) -> int:
@@ -31,6 +33,21 @@ class SqlInspection(Inspection):
     def depth(self, queue: str) -> QueueDepth:
         return QueueDepth(*self._database.run([step("depth", queue=queue)], COUNTING_SECONDS)[0][0])
 
+    def glance(self, queue: str) -> tuple[QueueDepth, tuple[str, ...]]:
+        if self._database.dialect != "postgres":  # SQLite has no estimates
+            return super().glance(queue)
+        limits = {state: most + 1 for state, most in MOST_COUNTED.items()}
+        row = self._database.query("bounded_depth", queue=queue, **limits)[0]
+        counts = dict(zip(("ready", "running", "delayed", "throttled"), row, strict=True))
+        estimated = tuple(state for state, most in MOST_COUNTED.items() if counts[state] > most)
+        for state in estimated:
+            ((estimate,),) = self._database.query("estimate_depth", queue=queue, state=state)
+            counts[state] = max(counts[state], estimate)
+        return QueueDepth(**counts), estimated
+
+    def heads(self, queue: str) -> list[bytes]:
+        return [raw for (raw,) in self._database.query("heads", queue=queue)]
+
     def ready(self, queue: str, limit: int) -> list[bytes]:
         return [raw for (raw,) in self._database.query("ready", queue=queue, limit=limit)]
 
@@ -40,6 +57,10 @@ class SqlInspection(Inspection):
     def delayed(self, queues: Sequence[str], limit: int) -> list[Delayed]:
         answers = self._database.run([step("delayed", queue=queue, limit=limit) for queue in queues])
         return sorted((Delayed(*row) for rows in answers for row in rows), key=lambda d: d.due)[:limit]
+
+    def find_delayed(self, queues: Sequence[str], task_id: str) -> list[Delayed]:
+        rows = self._database.query("find_delayed", task_id=index_key(task_id))
+        return [Delayed(*row) for row in rows if row[0] in queues]
 
     def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
         keys = [index_key(task_id) for task_id in task_ids]

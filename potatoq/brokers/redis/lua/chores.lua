@@ -72,6 +72,26 @@ function steps.delayed(at, first, last)
   return found
 end
 
+function steps.find_delayed(at, id)
+  local queue, found = queue_at(at), {}
+  for _, entry in ipairs(call('ZRANGEBYLEX', queue.parked, within(id))) do
+    local due = call('ZSCORE', queue.delayed, string.sub(entry, #id + 2, #id + 17) .. id)
+    found[#found + 1] = {due or '0', read_record(entry, #id + 18).raw}
+  end
+  return found
+end
+
+-- Return the first envelope of each of Celery's lists, and of each rank.
+function steps.heads(at)
+  local queue, found, above = queue_at(at), {}, '-inf'
+  for number = 1, LISTS do found[#found + 1] = call('LINDEX', list_of(queue, number), -1) or nil end
+  while true do
+    local first = call('ZRANGEBYSCORE', queue.ranked, above, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+    if not first[1] then return found end
+    found[#found + 1], above = read_record(first[1], 17).raw, '(' .. first[2]
+  end
+end
+
 function steps.expedite(at, id)
   local queue, found = queue_at(at), {}
   for _, entry in ipairs(call('ZRANGEBYLEX', queue.parked, within(id))) do

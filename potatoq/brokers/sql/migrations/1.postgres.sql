@@ -50,3 +50,13 @@ BEGIN
     DELETE FROM potatoq_messages WHERE token = held_token;
     IF FOUND THEN RETURN NEXT 1; END IF;
 END $$;
+
+-- How many messages the planner expects, from the statistics that autovacuum keeps.
+CREATE FUNCTION potatoq_estimate(of_queue text, in_state text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    plan json;
+BEGIN
+    EXECUTE format('EXPLAIN (FORMAT JSON) SELECT FROM potatoq_messages WHERE queue = %L AND state = %L', of_queue, in_state)
+    INTO plan;
+    RETURN plan -> 0 -> 'Plan' ->> 'Plan Rows';
+END $$;

@@ -28,6 +28,21 @@ SELECT
         AND gate IN (SELECT gate FROM potatoq_gate_queues WHERE queue = :queue)
     )
 
+-- name: heads
+WITH RECURSIVE levels (priority) AS (
+    SELECT max(priority) FROM potatoq_messages WHERE state = 'ready' AND queue = :queue
+    UNION ALL
+    SELECT (SELECT max(priority) FROM potatoq_messages WHERE state = 'ready' AND queue = :queue AND priority < levels.priority)
+    FROM levels WHERE priority IS NOT NULL
+)
+SELECT (
+    SELECT raw FROM potatoq_messages WHERE state = 'ready' AND queue = :queue AND priority = levels.priority
+    ORDER BY place, id LIMIT 1
+) FROM levels WHERE priority IS NOT NULL
+
+-- name: find_delayed
+SELECT queue, due, raw FROM potatoq_messages WHERE state = 'delayed' AND task_id = :task_id
+
 -- name: ready
 SELECT raw FROM potatoq_messages WHERE state = 'ready' AND queue = :queue ORDER BY priority DESC, place, id LIMIT :limit
 

@@ -37,3 +37,27 @@ SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit', 'full
 
 -- name: autovacuum
 SELECT current_setting('autovacuum')
+
+-- name: bounded_depth
+-- Each is in the order of its index, or the planner might pass over all other queues' messages to fill the limit.
+SELECT
+    (
+        SELECT count(*) FROM (
+            SELECT FROM potatoq_messages WHERE state = 'ready' AND queue = :queue ORDER BY priority DESC LIMIT :ready
+        ) AS ready
+    ),
+    (SELECT count(*) FROM potatoq_messages WHERE token IS NOT NULL AND queue = :queue),
+    (
+        SELECT count(*) FROM (
+            SELECT FROM potatoq_messages WHERE state = 'delayed' AND queue = :queue ORDER BY due LIMIT :delayed
+        ) AS delayed
+    ),
+    (
+        SELECT count(*) FROM (
+            SELECT FROM potatoq_messages WHERE state = 'throttled' AND queue = :queue
+            AND gate IN (SELECT gate FROM potatoq_gate_queues WHERE queue = :queue) LIMIT :throttled
+        ) AS throttled
+    )
+
+-- name: estimate_depth
+SELECT potatoq_estimate(:queue, :state)

@@ -1,0 +1,95 @@
+"""Tasks that wait for their time: in the broker, or in the memory of a Celery worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from potatoq.admin import payloads, workers
+from potatoq.protocol.message import UnreadableMessage
+from potatoq.protocol.tasks import timestamp
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+    from potatoq.brokers.contract import Broker
+    from potatoq.brokers.inspection import Delayed
+
+
+@dataclass(frozen=True)
+class DelayedTask:
+    id: str
+    task: str
+    queue: str
+    due: float  # seconds since the epoch
+    args: Any  # their types, unless revealed
+    kwargs: Any
+    held_by: str | None = None  # the Celery worker that has it, or None for the broker
+
+
+def waiting(app: Potatoq, limit: int, reveal: bool = False, timeout: float = 1.0) -> list[DelayedTask]:
+    """Return the tasks that are due soonest. A `timeout` of 0 leaves out what Celery workers hold."""
+    found = in_broker(app, limit, reveal)
+    if timeout and app.broker.inspection.celerys_hold_limit():
+        found += held_by_celery(app, limit, reveal, timeout)
+    return sorted(found, key=lambda task: task.due)[:limit]
+
+
+def in_broker(app: Potatoq, limit: int, reveal: bool = False) -> list[DelayedTask]:
+    inspection = app.broker.inspection
+    return [describe(app.broker, entry, reveal) for entry in inspection.delayed(inspection.queues(), limit)]
+
+
+def describe(broker: Broker, entry: Delayed, reveal: bool = False) -> DelayedTask:
+    task_id = name = ""
+    args = kwargs = "<unreadable>"
+    with suppress(UnreadableMessage):
+        message = broker.decode(entry.raw)
+        task_id, name = message.task_id, payloads.task_name(message)
+        args, kwargs = payloads.arguments(message, reveal)
+    return DelayedTask(task_id, name, entry.queue, entry.due, args, kwargs)
+
+
+def held_by_celery(app: Potatoq, limit: int, reveal: bool = False, timeout: float = 1.0) -> list[DelayedTask]:
+    celerys = [worker.name for worker in workers.answering(app, timeout) if not worker.is_potatoq]
+    answers = (celerys and app.control.inspect(celerys, timeout).scheduled()) or {}
+    held = [task for worker, entries in answers.items() for task in _read_schedule(worker, entries, reveal)]
+    return _not_cancelled(app.broker, sorted(held, key=lambda task: task.due), limit)
+
+
+def _read_schedule(worker: str, entries: Any, reveal: bool) -> Iterator[DelayedTask]:
+    for entry in entries if isinstance(entries, list) else ():
+        request = entry["request"]
+        args, kwargs = request.get("args"), request.get("kwargs")
+        if not reveal:
+            args, kwargs = payloads.types_of(args, kwargs)
+        queue = (request.get("delivery_info") or {}).get("routing_key") or ""
+        # Celery also lists a task that waits for its rate limit, with no time.
+        due = timestamp("eta", entry["eta"]) if entry.get("eta") else 0.0
+        yield DelayedTask(str(request["id"]), str(request["type"]), queue, due, args, kwargs, worker)
+
+
+def _not_cancelled(broker: Broker, tasks: list[DelayedTask], limit: int) -> list[DelayedTask]:
+    """Return the first that still count, since Celery lists a revoked task until its time comes."""
+    if not tasks or not broker.state.any_revoked([task.id for task in tasks[:limit]]):
+        return tasks[:limit]
+    if len(tasks) == 1:
+        return []
+    half = len(tasks) // 2
+    first = _not_cancelled(broker, tasks[:half], limit)
+    return first + _not_cancelled(broker, tasks[half:], limit - len(first))
+
+
+def cancel(app: Potatoq, task_ids: Sequence[str]) -> None:
+    """Revoke the tasks, wherever they wait. The revoke is stored, so it outlives every worker."""
+    if task_ids:
+        app.control.revoke(list(task_ids))
+
+
+def run_now(app: Potatoq, task_ids: Sequence[str]) -> list[str]:
+    """End the delay of these tasks, and return the ids that the broker had.
+
+    A task that a Celery worker holds is not among them: only that worker could start it, and it cannot.
+    """
+    return [describe(app.broker, entry).id for entry in app.broker.inspection.expedite(task_ids)]
