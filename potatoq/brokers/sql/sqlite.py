@@ -197,7 +197,7 @@ class SqliteDatabase(Database):
         connection = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             cursor = _Cursor(connection)
-            connection.execute("PRAGMA page_size = 8192")  # for a new file: fewer pages to write per task
+            connection.execute("PRAGMA page_size = 4096")  # for a new file; larger pages cost more per task
             installed = schema.installed_version(cursor)
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute(f"PRAGMA synchronous = {'FULL' if self.options.fsync else 'NORMAL'}")
