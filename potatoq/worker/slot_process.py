@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import multiprocessing.util
 import os
 import signal
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from potatoq.worker.seat import Seat
     from potatoq.worker.shared.pump import Pump
     from potatoq.worker.supervisor import Supervisor
+
+_LEAST_EXIT_SECONDS = 5.0
+_STDERR = 2  # `sys.stderr` may be redirected to a logger
 
 
 def run_in_process(worker: Supervisor, seat: Seat) -> int:
@@ -40,6 +44,7 @@ def run_in_process(worker: Supervisor, seat: Seat) -> int:
     except Cancelled:
         pass
     finally:
+        _limit_time_to_exit(worker.app.conf.worker_shutdown_timeout)
         signals.worker_process_shutdown.send(sender=None, pid=os.getpid(), exitcode=exit_code)
     return exit_code
 
@@ -56,6 +61,12 @@ def _work_of(worker: Supervisor, seat: Seat) -> SoleSlot | Pump:
     from potatoq.worker.shared import pump
 
     return pump.Pump(worker, seat)
+
+
+def _limit_time_to_exit(seconds: float | None) -> None:
+    """A slot is replaced only once it has ended, so a hook that hung would cost the worker that slot."""
+    if seconds is not None:
+        faulthandler.dump_traceback_later(max(seconds, _LEAST_EXIT_SECONDS), exit=True, file=_STDERR)
 
 
 def _install_handlers(attend: Callable[[int], None]) -> None:

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from celery import Task
+from celery import Task, signals
 from celery.backends.redis import RedisBackend
 from celery.exceptions import Retry
 from jobs import DIRECTORY, Hooked, app, note, wait_for_gate
@@ -79,6 +79,11 @@ class HangsInHook(Task):
 @app.task(base=HangsInHook)
 def hang_in_hook(key):
     return wait_for_gate(key)
+
+
+@app.task
+def hang_on_exit():
+    signals.worker_process_shutdown.connect(lambda **_: time.sleep(600), weak=False)
 
 
 class FussyBackend(RedisBackend):

@@ -141,3 +141,10 @@ def test_a_queue_that_could_not_be_added_is_not_watched(processes, redis_proxy):
             cluster.send("quick", queue, queue=queue)
         assert crew.consumer.wait(2, crew.doorbell.reader, 30) == ["first"]
         crew.consumer.close()
+
+
+def test_a_process_that_hangs_as_it_makes_way_is_replaced(cluster):
+    worker = start(cluster, "--max-tasks-per-child", "1", "--shutdown-timeout", "1")
+    send(cluster, "hang_on_exit").get(30)
+    assert cluster.send("quick", "next").get(60) == "next"
+    assert "awkward_jobs.py" in worker.log
