@@ -26,7 +26,6 @@ class LeaseKeeper:
         self._returns: deque[Callable[[], None]] = deque()
         self.doorbell = Doorbell()
         self.renewed_at = time.monotonic()  # when the last renewal that succeeded was sent
-        self.connected_since: float | None = self.renewed_at
 
     @property
     def has_returned_everything(self) -> bool:
@@ -61,7 +60,6 @@ class LeaseKeeper:
                     self._returns[0]()
                     self._returns.popleft()
             except OUTAGES as error:
-                self.connected_since = None
                 closing.wait(backoff.failed(error))
                 continue
             backoff.succeeded()
@@ -76,6 +74,4 @@ class LeaseKeeper:
             for seat, run in runs:
                 if run and seat.token(run.serial) in lost:
                     self._on_lost(seat, run)
-        if self.connected_since is None or sent - self.renewed_at > self._lease_seconds:
-            self.connected_since = sent
         self.renewed_at = sent

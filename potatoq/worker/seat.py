@@ -61,7 +61,7 @@ class Seat:
         self.is_shared = siblings is not None
         self.siblings = [] if siblings is None else siblings
         self.siblings.append(self)
-        self.born_at = self.busy_at = time.monotonic()
+        self.busy_at = time.monotonic()
         self.verdict: Verdict | None = None
         self._warned = 0  # the last delivery that was told of its soft limit
         self._relieved = 0  # the last delivery that was taken back unstarted
