@@ -62,6 +62,20 @@ TASKIQ = Contestant(
     f"taskiq worker benchmarks.peers.taskiq_app:broker --workers {PROCESSES} --log-level WARNING",
     "acks after the task; reads 100 at a time; a task that is unacked for 10 minutes is run again",
 )
+AWAITING = 1000  # at once, in one process
+POTATOQ_ASYNCIO = replace(
+    POTATOQ,
+    name="potatoq-asyncio",
+    app="benchmarks.peers.celery_async_app",
+    worker=f"potatoq -A benchmarks.peers.celery_async_app worker -P asyncio -c {AWAITING}",
+)
+TASKIQ_ASYNCIO = replace(
+    TASKIQ,
+    name="taskiq-asyncio",
+    app="benchmarks.peers.taskiq_async_app",
+    worker="taskiq worker benchmarks.peers.taskiq_async_app:broker --workers 1 --log-level WARNING "
+    f"--max-async-tasks {AWAITING}",
+)
 CEILING = Contestant(
     "ceiling",
     "benchmarks.peers.bare_loop",

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.contestants import Contestant
 from benchmarks.producer import timed
@@ -52,6 +52,10 @@ def backlog(contestant: Contestant, scale: Scale, results: bool = False) -> Figu
 
 def backlog_with_results(contestant: Contestant, scale: Scale) -> Figures:
     return backlog(contestant, scale, results=True)
+
+
+def awaiting(contestant: Contestant, scale: Scale) -> Figures:
+    return backlog(contestant, replace(scale, backlog=10_000, seconds=30))
 
 
 def group(contestant: Contestant, scale: Scale) -> Figures:
