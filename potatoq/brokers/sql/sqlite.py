@@ -81,6 +81,10 @@ def open_in_memory(url: str, options: Options) -> SqliteDatabase:
     return _in_memory.setdefault(name, SqliteDatabase(IN_MEMORY, name, options))
 
 
+def discard_in_memory(url: str) -> None:
+    _in_memory.pop(url.rstrip("/"), None)
+
+
 class _Cursor(Transaction):
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._cursor = connection.cursor()
