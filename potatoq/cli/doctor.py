@@ -1,0 +1,134 @@
+"""`potatoq doctor`."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import warnings
+from contextlib import redirect_stdout
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from click.core import ParameterSource
+
+from potatoq.cli.group import COMMANDS
+from potatoq.cli.invocation import Invocation
+from potatoq.cli.output import print_json
+from potatoq.compat import alias
+from potatoq.doctor import reference, report, text
+from potatoq.doctor.audit import Audit, Options, audit, find_rule
+from potatoq.doctor.facts import Support
+from potatoq.doctor.reading.files import Files
+from potatoq.doctor.reading.source import read_source
+from potatoq.doctor.rules.base import Part, Severity
+from potatoq.exceptions import ImproperlyConfigured
+
+if TYPE_CHECKING:
+    from potatoq.app.base import Potatoq
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...", type=click.Path(exists=True, path_type=Path))
+@click.option("--broker", metavar="URL", help="Also ask this broker, which changes nothing in it.")
+@click.option("--management-url", metavar="URL", help="With --broker, RabbitMQ's management API.")
+@click.option("--format", "form", type=click.Choice(["text", "json", "sarif"]), default="text", show_default=True)
+@click.option(
+    "--fail-on",
+    type=click.Choice(["error", "warning", "note", "never"]),
+    default="error",
+    show_default=True,
+    help="Exit with 1 if a finding is this severe.",
+)
+@click.option("--all", "everything", is_flag=True, help="Show notes and every repeat in the text report.")
+@click.option("--explain", metavar="RULE", help="Describe a rule, and audit nothing.")
+@click.pass_context
+def doctor(
+    ctx: click.Context,
+    /,
+    paths: tuple[Path, ...],
+    broker: str | None,
+    management_url: str | None,
+    form: str,
+    fail_on: str,
+    everything: bool,
+    explain: str | None,
+) -> None:
+    """Find where a Celery app can lose or repeat tasks, and what a switch would change.
+
+    It reads each PATH, or else the working directory, and runs none of it. With -A it imports the
+    app, and audits the settings and the tasks that it really has.
+    """
+    if management_url and not broker:
+        raise click.UsageError("--management-url needs --broker.")
+    try:
+        if explain:
+            click.echo("\n".join([explain, "", *reference.explain(find_rule(explain))]))
+            return
+        options = Options.nearest(paths[0] if paths else Path())
+    except ImproperlyConfigured as error:
+        raise click.UsageError(str(error)) from None
+    app = _app(ctx, paths)
+    result = _audit(app, paths, options, broker, management_url)
+    if form == "text":
+        click.echo("\n".join(text.render(result, everything, _next_command(ctx.obj, result, app, broker))))
+    else:
+        print_json(report.as_json(result) if form == "json" else report.as_sarif(result))
+    threshold = Severity.__members__.get(fail_on.upper())
+    ctx.exit(int(bool(threshold and any(finding.severity >= threshold for finding in result.findings))))
+
+
+def _app(ctx: click.Context, paths: tuple[Path, ...]) -> Potatoq | None:
+    cli: Invocation = ctx.obj
+    # $APP is a common variable, and must not make the reading of a PATH run code.
+    is_inherited = ctx.find_root().get_parameter_source("app") is ParameterSource.ENVIRONMENT
+    if cli.given_app is None or (paths and is_inherited):
+        return None
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):  # stdout is for the report
+        return cli.app_with_tasks
+
+
+def _audit(
+    app: Potatoq | None, paths: tuple[Path, ...], options: Options, broker: str | None, management_url: str | None
+) -> Audit:
+    from potatoq.doctor.reading.live import read_app, source_of_loaded_modules
+
+    files = Files(paths or (source_of_loaded_modules() if app else [Path()]), options.exclude)
+    systems = read_source(files, Support(_has_import, COMMANDS))
+    if app:
+        del systems[1:]
+        read_app(app, systems[0])
+    if broker:
+        from potatoq.doctor.reading.probe import probe
+
+        probe(systems[0], broker, management_url)
+    return audit(systems, files, options.ignore)
+
+
+@cache
+def _has_import(module: str, name: str | None) -> bool:
+    target = alias.target_of(module)
+    if target is None or name is None or alias.target_of(f"{module}.{name}"):
+        return target is not None
+    try:
+        return hasattr(import_module(target), name)
+    except ImportError:  # it needs a library that the app has and this environment lacks
+        return True
+
+
+def _next_command(cli: Invocation, result: Audit, app: Potatoq | None, broker: str | None) -> str:
+    system = result.systems[0]
+    named = (command.flags.get("app") for command in system.commands)
+    known = next((name for name in (cli.given_app, *named, system.app_module) if isinstance(name, str)), "APP")
+    start = f"potatoq -A {shlex.quote(known)}"
+    if not system.is_found:
+        return "potatoq doctor PATH, with the directory or the file that configures Celery"
+    if blocker := next((one for one in result.findings if one.rule.part is Part.BLOCKER), None):
+        return f"potatoq doctor --explain {blocker.rule.id}"
+    if result.unresolved and not app:
+        return f"{start} doctor, which imports the app and so sees its real values"
+    if not broker:
+        return f"{start} doctor --broker URL, to check the broker too; then {start} worker"
+    return f"{start} worker, beside your Celery workers"

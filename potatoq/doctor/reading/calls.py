@@ -1,0 +1,163 @@
+"""The calls whose meaning the doctor knows: the environment, conversions, dicts, Celery and Flask."""
+
+from __future__ import annotations
+
+import ast
+import re
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from potatoq.doctor.reading.expressions import SCALARS, apply, dotted
+from potatoq.doctor.reading.objects import App, Class, Function, Member, Symbol
+from potatoq.doctor.values import Entry, Table, Unknown
+
+if TYPE_CHECKING:
+    from potatoq.doctor.reading.statements import Interpreter
+
+_CONVERSIONS = {f"builtins.{function.__name__}": function for function in (int, float, str, bool, min, max)}
+_TEXT_METHODS = ("lower", "upper", "strip", "rstrip", "startswith")
+_READS_ENVIRONMENT = re.compile(r"(^|[._]|get)env(iron)?([._]|$)|^(decouple\.)?config$")
+_SHORTHANDS = {"broker": "broker_url", "backend": "result_backend"}
+_NOT_SETTINGS = {
+    *("main", "loader", "amqp", "events", "log", "control", "set_as_current", "tasks", "changes", "fixups"),
+    *("config_source", "task_cls", "autofinalize", "namespace", "strict_typing"),
+}
+
+
+def evaluate(reader: Interpreter, node: ast.Call) -> Any:
+    name = dotted(node.func)
+    if node.args and _READS_ENVIRONMENT.search(name) and (found := _from_environment(reader, node, name)):
+        return found.value
+    wants_anything = name.endswith(("Celery", "update", "from_object"))
+    callee = reader.project.resolve(reader.reference(node.func), only_with_signs=not wants_anything).value
+    if isinstance(callee, Member):
+        return _method(reader, node, callee)
+    if isinstance(callee, Function) and not callee.node.decorator_list:
+        return reader.call(callee, [reader.value(one) for one in node.args], reader.keywords(node))
+    for ancestor in reader.project.lineage(callee) if isinstance(callee, Class) else [callee]:
+        if isinstance(ancestor, Symbol) and ancestor.is_celerys("Celery", "Potatoq"):
+            return _app(reader, node, callee, is_on_celery=not ancestor.dotted.endswith("Potatoq"))
+    if isinstance(callee, Symbol):
+        return _library(reader, node, callee.dotted)
+    return callee if isinstance(callee, Class) and not (node.args or node.keywords) else Unknown(f"{name}()")
+
+
+def _from_environment(reader: Interpreter, node: ast.Call, name: str) -> Entry | None:
+    """Read `os.getenv("X", 5)`, `env.int("X", default=5)` and their kin by their default."""
+    variable = reader.value(node.args[0])
+    if not (isinstance(variable, str) and variable.isupper() and variable.isidentifier()):
+        return None
+    keywords = {word.arg: word.value for word in node.keywords}
+    default = node.args[1] if len(node.args) > 1 else keywords.get("default")
+    value = reader.value(default) if default else None
+    converts = "cast" in keywords or re.search("int|bool|float|list|json", name)
+    if value in (None, "") or isinstance(value, Symbol) or (converts and isinstance(value, str)):
+        return Entry(Unknown(f"${variable}"))
+    reader.variable = variable
+    return Entry(value)
+
+
+def _library(reader: Interpreter, node: ast.Call, name: str) -> Any:
+    if name in _CONVERSIONS and not node.keywords:
+        return apply(_CONVERSIONS[name], *map(reader.value, node.args))
+    if name == "datetime.timedelta" or name.endswith("timezone.timedelta"):
+        units = {word.arg or "": reader.value(word.value) for word in node.keywords}
+        units |= zip(("days", "seconds"), map(reader.value, node.args), strict=False)
+        return apply(lambda *amounts: timedelta(**dict(zip(units, amounts, strict=True))), *units.values())
+    if name in ("builtins.dict", "kombu.Queue"):
+        table = Table(reader.place(node))
+        _update(reader, node, table, node.args if name == "builtins.dict" else [])
+        return table
+    if name in ("builtins.list", "builtins.tuple", "builtins.set") and node.args:
+        return reader.value(node.args[0])
+    if name in ("builtins.globals", "builtins.locals"):
+        return reader.scopes[-1]
+    if name in ("builtins.exec", "split_settings.tools.include"):
+        reader.update(reader.scopes[-1], None, node, f"{dotted(node.func)}()")
+    if name == "flask.Flask":
+        return Table(entries={"config": Entry(Table(reader.place(node)))})
+    return Unknown(f"{dotted(node.func)}()")
+
+
+def _method(reader: Interpreter, node: ast.Call, member: Member) -> Any:
+    owner, name = member
+    if isinstance(owner, App):
+        _app_method(reader, node, owner, name)
+    elif isinstance(owner, Table):
+        return _table_method(reader, node, owner, name)
+    elif isinstance(owner, timedelta) and name == "total_seconds":
+        return owner.total_seconds()
+    elif isinstance(owner, str) and name == "format":
+        return Unknown("a formatted text", owner.partition("{")[0])
+    elif isinstance(owner, str) and name in _TEXT_METHODS:
+        return apply(getattr(owner, name), *map(reader.value, node.args))
+    elif isinstance(owner, list) and name in ("append", "add") and node.args:
+        owner.append(reader.reference(node.args[0]))
+    return Unknown(owner.reason if isinstance(owner, Unknown) else f"{dotted(node.func)}()")
+
+
+def _table_method(reader: Interpreter, node: ast.Call, table: Table, name: str) -> Any:
+    first = reader.value(node.args[0]) if node.args else None
+    if name in ("update", "from_mapping"):
+        _update(reader, node, table, node.args)
+    elif name == "from_object":
+        reader.update(table, reader.project.by_name(first, reader.file.parent), node, "from_object()")
+    elif name == "copy":
+        return reader.project.flatten(table)
+    elif name in ("get", "setdefault") and isinstance(first, SCALARS):
+        if name == "setdefault" and len(node.args) > 1 and first not in table.entries:
+            reader.write(table, first, reader.entry(node.args[1]))
+        if entry := table.entries.get(first):
+            reader.variable = entry.variable or reader.variable
+            return entry.value
+    return Unknown(f"{dotted(node.func)}()")
+
+
+def _update(reader: Interpreter, node: ast.Call, table: Table, sources: list[ast.expr]) -> None:
+    for source in sources:
+        reader.update(table, reader.value(source), node, dotted(source) or "code")
+    reader.update(table, reader.keywords(node), node, "code")
+
+
+def _app(reader: Interpreter, node: ast.Call, kind: Any, is_on_celery: bool) -> App:
+    place = reader.place(node)
+    if place in reader.project.apps:
+        return reader.project.apps[place]
+    app = reader.project.apps[place] = App(place, is_on_celery, Table(place))
+    keywords = reader.keywords(node)
+    app.conf.gap = keywords.gap
+    app.attributes.entries |= reader.project.flatten(kind).entries
+    for key, entry in keywords.entries.items():
+        table = app.attributes if key in _NOT_SETTINGS else app.conf
+        table.entries[_SHORTHANDS.get(key, key)] = entry
+    for entry in list(app.attributes.entries.values()):
+        if isinstance(entry.value, Function) and configures(entry.value.node):
+            reader.call(entry.value, [app])
+    return app
+
+
+def _app_method(reader: Interpreter, node: ast.Call, app: App, name: str) -> None:
+    if name not in ("config_from_object", "config_from_envvar", "add_defaults"):
+        return
+    keywords = reader.keywords(node).entries
+    source = reader.entry(node.args[0]) if node.args else keywords.get("obj", Entry(Unknown("code")))
+    if name == "add_defaults":
+        reader.update(app.conf, source.value, node, "add_defaults()")
+        return
+    if name == "config_from_envvar":
+        source = source._replace(value=Unknown("the variable that config_from_envvar reads"))
+    reader.write(app.attributes, "config_source", source)
+    if "namespace" in keywords:
+        reader.write(app.attributes, "namespace", keywords["namespace"])
+
+
+def configures(function: ast.AST) -> bool:
+    """Tell whether a function creates an app or writes to its settings."""
+    for node in ast.walk(function):
+        if isinstance(node, ast.Call):
+            if dotted(node).endswith(("Celery", "Potatoq", "conf.update", "config_from_object")):
+                return True
+        elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            if dotted(node.value).endswith(".conf"):
+                return True
+    return False

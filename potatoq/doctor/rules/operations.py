@@ -1,0 +1,280 @@
+"""How workers, beat and the broker are run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from potatoq.doctor.facts import Broker, Command, System, Task, seconds
+from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at_option, at_setting, counted, naming, rule, span
+from potatoq.doctor.rules.delivery import uses_quorum_queues, visibility_timeout
+from potatoq.doctor.values import NOWHERE, Place
+
+_ONE_LEADER = "Elects one leader through the broker, so any number of beats fire each entry once."
+
+
+def _workers(system: System) -> list[Command]:
+    return system.workers
+
+
+def each_worker(system: System) -> Sequence[Command | None]:
+    """With no command in sight, the settings alone decide."""
+    return system.workers or [None]
+
+
+def at_flag(system: System, worker: Command | None, name: str, detail: str, **more: object) -> Hit:
+    hit = at_setting(system, name, detail, **more)
+    return hit._replace(place=worker.place) if worker and name.partition("_")[2] in worker.flags else hit
+
+
+def _together(system: System, command: Command) -> list[Command]:
+    """Return the commands that run at the same time as this one, and itself."""
+    beside = (one for one in system.commands if one.place.file == command.place.file and one.is_service)
+    return list(beside) if command.is_service else [command]
+
+
+def rate_limited(system: System) -> list[Task]:
+    if system.setting("worker_disable_rate_limits"):
+        return []
+    return system.tasks_where(lambda task: system.option(task, "rate_limit", "task_default_rate_limit"))
+
+
+def at_rate_limit(system: System, task: Task, detail: str, **more: object) -> Hit:
+    is_own = system.declared(task, "rate_limit")
+    return at_option(system, task, "rate_limit" if is_own else "default_rate_limit", detail, **more)
+
+
+@rule(
+    WARNING,
+    each=each_worker,
+    fix="Set worker_prefetch_multiplier = 1.",
+    potatoq="Claims a task only when a slot is free.",
+)
+def prefetch(system: System, worker: Command | None) -> Hit | None:
+    """A worker reserves tasks that it cannot start, which wait behind slow ones while other workers idle."""
+    name = "worker_prefetch_multiplier"
+    multiplier = seconds(system.setting(name, worker))
+    if multiplier == 1 or system.setting("worker_disable_prefetch", worker):
+        return None
+    detail = f"Each slot reserves {multiplier:g} tasks." if multiplier else "0 means no limit, not no prefetch."
+    return at_flag(system, worker, name, detail, severity=None if multiplier else ERROR)
+
+
+@rule(NOTE, each=_workers, fix="Delete the flag, and set worker_prefetch_multiplier = 1.")
+def stale_fair_flag(system: System, worker: Command) -> Hit | None:
+    """-O fair has been the default since Celery 4, and does not stop prefetching."""
+    return Hit(worker.place, "This worker has -O fair.") if worker.flags.get("optimization") == "fair" else None
+
+
+@rule(
+    WARNING,
+    each=_workers,
+    fix="Add --concurrency.",
+    potatoq="Follows the container's CPU quota.",
+)
+def concurrency_of_host(system: System, worker: Command) -> Hit | None:
+    """A worker forks a process for each CPU of the host, whatever its container is allowed."""
+    if not worker.in_container or {"autoscale", "more"} & worker.flags.keys() or "concurrency" in worker.flags:
+        return None
+    if system.setting("worker_concurrency") or system.setting("worker_pool", worker) != "prefork":
+        return None
+    return Hit(worker.place, "This worker has no --concurrency.", "worker_concurrency")
+
+
+@rule(
+    WARNING,
+    fix="Route the task to a queue with one worker, or divide the limit by the number of workers.",
+    potatoq="Holds a rate limit across the cluster.",
+)
+def rate_limit_per_worker(system: System) -> Hit | None:
+    """Each worker applies a rate limit by itself, so the real rate is the limit times the workers."""
+    if not (limited := rate_limited(system)):
+        return None
+    counts = [
+        sum(one.replicas for one in _together(system, worker) if one.verb == "worker" and one.flags.get("Q", one.flags.get("queues")) == worker.flags.get("Q", worker.flags.get("queues")))
+        for worker in system.workers
+    ]
+    count = max([*counts, list((system.server.workers or {}).values()).count("Celery")])
+    if count == 1:
+        return None
+    sharers = f"{count} workers each apply" if count else "Every worker applies"
+    detail = f"{sharers} the limit of {naming(system, limited)}."
+    return at_rate_limit(system, limited[0], detail, severity=None if count else NOTE)
+
+
+@rule(WARNING, each=each_worker, fix="Use the prefork pool for tasks that need a limit.")
+def time_limit_not_enforced(system: System, worker: Command | None) -> Hit | None:
+    """Celery's threads and solo pools accept time limits and do not enforce them."""
+    pool = system.setting("worker_pool", worker)
+    if system.is_on_celery and pool in ("threads", "solo") and system.tasks_where(system.time_limit):
+        return at_flag(system, worker, "worker_pool", f"The pool is {pool}.")
+    return None
+
+
+@rule(
+    NOTE,
+    each=each_worker,
+    fix="Set worker_max_tasks_per_child or worker_max_memory_per_child.",
+    potatoq="Replaces a process after 1,000 tasks.",
+)
+def no_recycling(system: System, worker: Command | None) -> Hit | None:
+    """A process keeps all the memory that it has ever used or leaked."""
+    names = ("worker_max_tasks_per_child", "worker_max_memory_per_child")
+    if any(system.setting(name, worker) for name in names) or system.setting("worker_pool", worker) != "prefork":
+        return None
+    return at_setting(system, names[0], "Processes are never replaced.")
+
+
+@rule(
+    ERROR,
+    each=lambda system: [command for command in system.commands if command.runs_beat],
+    fix="Run exactly one `celery beat`, and no worker with -B.",
+    potatoq=_ONE_LEADER,
+    shown_by="two_beats",
+)
+def several_beats(system: System, command: Command) -> Hit | None:
+    """Beat has no lock, so every copy of it sends every periodic task."""
+    scheduler = command.flags.get("scheduler") or command.flags.get("S") or system.setting("beat_scheduler")
+    if "redbeat" in str(scheduler).lower():
+        return None
+    beats = [one for one in _together(system, command) if one.runs_beat and one.flags.get("app") == command.flags.get("app")]
+    if (count := sum(one.replicas for one in beats)) > 1:
+        what = "A worker with -B" if command.verb == "worker" else "Beat"
+        return Hit(command.place, f"{what} runs here, and this file starts {count} beats in all.")
+    if command.verb == "worker":
+        return Hit(command.place, "This worker has -B, so a second copy of it is a second beat.", severity=WARNING)
+    return None
+
+
+@rule(
+    NOTE,
+    each=lambda system: [command for command in system.commands if command.runs_beat and command.in_container],
+    fix="Point --schedule at a volume.",
+    potatoq="Keeps the last runs in the broker.",
+)
+def beat_state_in_container(system: System, command: Command) -> Hit | None:
+    """Beat keeps the last runs in a local file, so a new container starts every interval afresh."""
+    has_flag = {"s", "S", "schedule", "schedule_filename", "scheduler"} & command.flags.keys()
+    if has_flag or system.entry("beat_scheduler") or system.entry("beat_schedule_filename"):
+        return None
+    return Hit(command.place, "The file is in the working directory.", "beat_schedule_filename")
+
+
+@rule(NOTE, fix="Set worker_hijack_root_logger = False.", potatoq="Leaves a configured root logger as it is.")
+def logging_hijacked(system: System) -> Hit | None:
+    """A worker removes the root logger's handlers."""
+    name = "worker_hijack_root_logger"
+    if system.entry("LOGGING") and "setup_logging" not in system.names_read and system.setting(name):
+        return at_setting(system, name, "LOGGING is set, and nothing protects it.")
+    return None
+
+
+@rule(
+    NOTE,
+    brokers=[Broker.RABBITMQ],
+    each=_workers,
+    fix="Add --without-gossip --without-mingle.",
+    potatoq="Has no gossip or mingle.",
+)
+def gossip(system: System, worker: Command) -> Hit | None:
+    """Every worker receives the heartbeats of every other, which grows with the square of their number."""
+    return None if {"without_gossip", "more"} & worker.flags.keys() else Hit(worker.place, "This worker gossips.")
+
+
+@rule(
+    NOTE,
+    brokers=[Broker.REDIS],
+    fix="Set socket_timeout and socket_connect_timeout in broker_transport_options.",
+    potatoq="Raises PublishError after 10 s.",
+)
+def publish_without_deadline(system: System) -> Hit | None:
+    """When Redis stops answering, delay() blocks its caller without end."""
+    if system.inner("broker_transport_options", "socket_timeout"):
+        return None
+    return at_setting(system, "broker_transport_options", "There is no socket_timeout.")
+
+
+@rule(
+    NOTE,
+    fix="Set broker_connection_max_retries = None, and leave broker_connection_retry on.",
+    potatoq="Reconnects without end.",
+)
+def stops_reconnecting(system: System) -> Hit | None:
+    """After a long outage of the broker, workers have given up and exited."""
+    if not system.setting("broker_connection_retry"):
+        return at_setting(system, "broker_connection_retry", "A worker does not try again.", severity=WARNING)
+    tries = seconds(system.setting("broker_connection_max_retries"))
+    return at_setting(system, "broker_connection_max_retries", f"A worker tries {tries:g} times.") if tries else None
+
+
+@rule(NOTE, fix="Set worker_send_task_events = True, or start workers with -E.")
+def events_off(system: System) -> Hit | None:
+    """Flower sees no task of a worker until it has turned that worker's events on."""
+    flower = next((command for command in system.commands if command.verb == "flower"), None)
+    name = "worker_send_task_events"
+    if flower and not all(system.setting(name, worker) for worker in each_worker(system)):
+        return Hit(flower.place, "Flower runs here, and task events are off.", name)
+    return None
+
+
+@rule(NOTE, brokers=[Broker.RABBITMQ], fix="Move to quorum queues, with task_default_queue_type (Celery 5.5).")
+def classic_queues(system: System) -> Hit | None:
+    """A classic queue lives on one node, and is unavailable while that node is down."""
+    if types := system.server.queue_types:
+        classic = sorted(name for name, kind in types.items() if kind == "classic")
+        return Hit(NOWHERE, f"These are classic: {', '.join(classic[:5])}.") if classic else None
+    name = "task_default_queue_type"
+    return None if uses_quorum_queues(system) else at_setting(system, name, "Queues are declared as classic.")
+
+
+@rule(ERROR, fix="Set maxmemory-policy to noeviction, and keep caches on another Redis.", shown_by="full_redis")
+def redis_eviction(system: System) -> Hit | None:
+    """When Redis is full it deletes keys: whole queues under an allkeys policy, and results under a volatile one."""
+    policy, server = system.server.eviction_policy, system.server
+    if policy in (None, "noeviction"):
+        return None
+    severity = ERROR if "allkeys" in str(policy) and server.memory_limit else WARNING
+    return Hit(NOWHERE, f"maxmemory-policy is {policy}.", "maxmemory-policy", severity)
+
+
+@rule(WARNING, fix="Set appendonly to yes.", shown_by="restarted_redis")
+def redis_persistence(system: System) -> Hit | None:
+    """When Redis crashes, it loses the tasks that came after its last snapshot."""
+    return Hit(NOWHERE, "appendonly is off.", "appendonly") if system.server.append_only is False else None
+
+
+@rule(
+    ERROR,
+    fix="Start a worker with the same broker settings, or run `potatoq migrate rescue`.",
+    potatoq="Puts overdue messages of its queues back.",
+)
+def stranded_messages(system: System) -> Hit | None:
+    """Messages that a worker took and never acknowledged are in no queue, and wait for someone to put them back."""
+    count = system.server.overdue
+    return Hit(NOWHERE, f"Redis has {counted(count, 'message')} past the visibility timeout.") if count else None
+
+
+@rule(
+    ERROR,
+    each=lambda system: [system.server.etas] if system.server.etas else [],
+    fix="Raise visibility_timeout above the furthest ETA.",
+    potatoq="Keeps delayed tasks in the broker until they are due.",
+    shown_by="long_countdown",
+)
+def held_etas(system: System, etas: list[float]) -> Hit | None:
+    """Workers hold tasks that are due after the visibility timeout, and each will run more than once."""
+    timeout = visibility_timeout(system)
+    count = sum(eta > timeout for eta in etas)
+    detail = f"Workers hold {counted(count, 'task')} due in more than {span(timeout)}."
+    return Hit(NOWHERE, detail, "visibility_timeout") if count else None
+
+
+@rule(ERROR, fix="Correct the file, run the doctor on the project's version of Python, or exclude the file.", each=lambda system: system.unreadable.items())
+def unreadable_file(system: System, problem: tuple[Place, str]) -> Hit | None:
+    """The file was not audited."""
+    return Hit(*problem)
+
+
+@rule(ERROR, fix="Name the directory or the file that configures Celery, or import the app with -A.")
+def no_configuration(system: System) -> Hit | None:
+    """No setting was audited, so this report says nothing about the app's health."""
+    return None if system.is_found else Hit(NOWHERE, "No Celery configuration was found.")

@@ -1,0 +1,157 @@
+"""What changes when this app moves to Potatoq, and what stands in the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from potatoq.app.settings import INERT_TRANSPORT_OPTIONS, SETTINGS, Fate
+from potatoq.backends import lacks_backend
+from potatoq.brokers import DRIVERS
+from potatoq.doctor.facts import CELERY_DEFAULTS, Command, Import, System, Task, scheme_of
+from potatoq.doctor.rules.base import ERROR, NOTE, Hit, Part, at, at_option, at_setting, naming, rule, span
+from potatoq.doctor.rules.delivery import is_late
+from potatoq.doctor.rules.operations import at_flag, at_rate_limit, each_worker, rate_limited
+from potatoq.doctor.values import NOWHERE, Entry
+from potatoq.worker.options import POOLS
+
+change = partial(rule, NOTE, part=Part.CHANGE)
+blocker = partial(rule, ERROR, part=Part.BLOCKER)
+
+
+def _chooses(system: System, task: Task, option: str) -> bool:
+    return bool(system.declared(task, option) or system.entry(f"task_{option}"))
+
+
+@change(fix="Make them safe to repeat, or mark them with acks_late=False or --at-most-once.")
+def may_run_twice(system: System) -> Hit | None:
+    """A task that is interrupted runs again, where Celery dropped it."""
+    tasks = system.tasks_where(lambda task: not is_late(system, task) and not _chooses(system, task, "acks_late"))
+    return at_setting(system, "task_acks_late", f"After a crash, {naming(system, tasks)} may run twice.") if tasks else None
+
+
+@change(fix="Delete acks_late=False wherever a task is safe to repeat.")
+def at_most_once(system: System) -> Hit | None:
+    """A task with an explicit acks_late=False is never run twice, and is not lost either."""
+    tasks = system.tasks_where(lambda task: not is_late(system, task) and _chooses(system, task, "acks_late"))
+    detail = tasks and f"A crash sends {naming(system, tasks)} to the dead letters."
+    return at_option(system, tasks[0], "acks_late", detail) if detail else None
+
+
+@change(fix="Give longer tasks a time_limit, or set task_time_limit = None.")
+def default_time_limit(system: System) -> Hit | None:
+    """A task with no time limit gets one."""
+    tasks = system.tasks_where(
+        lambda task: not (system.time_limit(task) or _chooses(system, task, "time_limit") or "time_limit" in task.own.entries)
+        and (system.time_limit(task, "soft_time_limit") or 0) < SETTINGS["task_time_limit"].default
+    )
+    detail = tasks and f"A limit of {span(SETTINGS['task_time_limit'].default)} stops {naming(system, tasks)}."
+    return at_setting(system, "task_time_limit", detail) if detail else None
+
+
+@change(fix='Multiply the limit by the number of workers, or set task_rate_limit_scope = "worker".')
+def global_rate_limit(system: System) -> Hit | None:
+    """A rate limit is no longer applied by each worker alone."""
+    tasks = [task for task in rate_limited(system) if system.option(task, "rate_limit_scope") != "worker"]
+    detail = tasks and f"All workers together keep to the rate limit of {naming(system, tasks)}."
+    return at_rate_limit(system, tasks[0], detail) if detail else None
+
+
+@change(fix="To keep a fixed delay, set default_retry_delay.")
+def retries_back_off(system: System) -> Hit | None:
+    """A retry with no delay of its own backs off, with jitter."""
+    options = ("retry_backoff", "default_retry_delay", "retry_kwargs")
+    bare = {one.task for one in system.publishes if one.name.endswith(".retry()") and not (one.options.find("countdown") or one.options.find("eta"))}
+    tasks = [
+        task
+        for task in system.tasks
+        if (task in bare or system.declared(task, "autoretry_for")) and not any(system.declared(task, name) for name in options)
+    ]
+    detail = tasks and f"Retries of {naming(system, tasks)} no longer come every 3 minutes."
+    return Hit(tasks[0].place, detail, "default_retry_delay") if detail else None
+
+
+def _changed(system: System, fate: Fate) -> Iterator[tuple[str, Entry]]:
+    for name, setting in SETTINGS.items():
+        entry = system.entry(name) if setting.fate is fate else None
+        if entry and entry.value not in (None, setting.default, CELERY_DEFAULTS.get(name)):
+            yield name, entry
+
+
+def _inert(system: System) -> Iterator[tuple[str, Entry, str]]:
+    yield from ((name, entry, SETTINGS[name].doc) for name, entry in _changed(system, Fate.NO_EFFECT))
+    for option, reason in INERT_TRANSPORT_OPTIONS.items():
+        entry = system.inner("broker_transport_options", option)
+        if entry and entry is not system.setting("broker_transport_options").gap:
+            yield option, entry, reason
+
+
+@change(each=_inert, fix="Delete it when the last Celery process is gone.")
+def setting_without_effect(system: System, subject: tuple[str, Entry, str]) -> Hit | None:
+    """Potatoq accepts the setting, and has no use for it."""
+    name, entry, reason = subject
+    return Hit(entry.place, f"{name}: {reason}", name)
+
+
+@change(fix="Finish the switch before you rely on them.")
+def mixed_workers(system: System) -> Hit | None:
+    """Cluster-wide limits, unique keys and pauses bind only Potatoq's workers."""
+    kinds = set((system.server.workers or {}).values())
+    return Hit(NOWHERE, "Celery and Potatoq workers share this broker.") if len(kinds) > 1 else None
+
+
+@blocker(fix=f"Move to one of {', '.join(f'{name}://' for name in DRIVERS if name.isalpha())}.")
+def unsupported_broker(system: System) -> Hit | None:
+    """Potatoq has no driver for this broker."""
+    scheme = system.broker_scheme
+    if scheme in DRIVERS or "potatoq" in scheme:
+        return None
+    return at(system.broker_entry, f"The broker is {scheme.partition(':')[0]}.", "broker_url")
+
+
+@blocker(fix="Store results in Redis, PostgreSQL or SQLite.")
+def unsupported_backend(system: System) -> Hit | None:
+    """Potatoq has no such result backend."""
+    entry = system.entry("result_backend")
+    if not (entry and entry.value) or not lacks_backend(scheme := scheme_of(entry, "result_backend")):
+        return None
+    return at(entry, f"The backend is {scheme}.", "result_backend")
+
+
+@blocker(each=each_worker, fix=f"Use one of these pools: {', '.join(POOLS)}.")
+def unsupported_pool(system: System, worker: Command | None) -> Hit | None:
+    """Potatoq has no such pool."""
+    pool = system.setting("worker_pool", worker) or "prefork"
+    return None if pool in POOLS else at_flag(system, worker, "worker_pool", f"The pool is {pool}.")
+
+
+@blocker(each=lambda system: system.imports, fix="See docs/migration/imports.md for what to use instead.")
+def unsupported_import(system: System, imported: Import) -> Hit | None:
+    """The import fails under Potatoq, which lacks this part of Celery."""
+    if system.support.has_import(imported.module, imported.name):
+        return None
+    return Hit(imported.place, f"This imports {'.'.join(filter(None, imported[:2]))}.")
+
+
+@blocker(each=lambda system: system.commands, fix="Run workers under systemd or another supervisor, and see docs/cli.md.")
+def unsupported_command(system: System, command: Command) -> Hit | None:
+    """Potatoq has no such subcommand."""
+    # Flower runs on Celery, beside any kind of worker.
+    is_there = command.verb in system.support.commands or command.verb == "flower"
+    return None if is_there else Hit(command.place, f"This runs `celery {command.verb}`.")
+
+
+def _refused(system: System) -> Iterator[Hit]:
+    for name, entry in _changed(system, Fate.REFUSED):
+        yield at(entry, f"{name}: {SETTINGS[name].doc}", name)
+    if (serializer := system.entry("task_serializer")) and serializer.value == "auth":
+        yield at(serializer, "There is no auth serializer.", "task_serializer")
+    for worker in each_worker(system):
+        if system.setting(name := "worker_prefetch_multiplier", worker) == 0:
+            yield at_flag(system, worker, name, "Unlimited prefetch is refused.")
+
+
+@blocker(each=_refused, fix="Remove the setting.")
+def unsupported_setting(system: System, hit: Hit) -> Hit | None:
+    """A Potatoq worker does not start with this setting."""
+    return hit
