@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 @click.argument("paths", nargs=-1, metavar="[PATH]...", type=click.Path(exists=True, path_type=Path))
 @click.option("--broker", metavar="URL", help="Also ask this broker, which changes nothing in it.")
 @click.option("--management-url", metavar="URL", help="With --broker, RabbitMQ's management API.")
-@click.option("--format", "form", type=click.Choice(["text", "json", "sarif"]), default="text", show_default=True)
+@click.option(
+    "--format", "form", type=click.Choice(["text", "json", "sarif"]), default="text", show_default=True
+)
 @click.option(
     "--fail-on",
     type=click.Choice(["error", "warning", "note", "never"]),
@@ -91,7 +93,11 @@ def _app(ctx: click.Context, paths: tuple[Path, ...]) -> Potatoq | None:
 
 
 def _audit(
-    app: Potatoq | None, paths: tuple[Path, ...], options: Options, broker: str | None, management_url: str | None
+    app: Potatoq | None,
+    paths: tuple[Path, ...],
+    options: Options,
+    broker: str | None,
+    management_url: str | None,
 ) -> Audit:
     from potatoq.doctor.reading.live import read_app, source_of_loaded_modules
 
@@ -121,7 +127,9 @@ def _has_import(module: str, name: str | None) -> bool:
 def _next_command(cli: Invocation, result: Audit, app: Potatoq | None, broker: str | None) -> str:
     system = result.systems[0]
     named = (command.flags.get("app") for command in system.commands)
-    known = next((name for name in (cli.given_app, *named, system.app_module) if isinstance(name, str)), "APP")
+    known = next(
+        (name for name in (cli.given_app, *named, system.app_module) if isinstance(name, str)), "APP"
+    )
     start = f"potatoq -A {shlex.quote(known)}"
     if not system.is_found:
         return "potatoq doctor PATH, with the directory or the file that configures Celery"

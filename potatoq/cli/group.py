@@ -26,6 +26,7 @@ COMMANDS = {
     "check": "potatoq.cli.check:check",
     "control": "potatoq.cli.control:control",
     "db": "potatoq.cli.db:db",
+    "doctor": "potatoq.cli.doctor:doctor",
     "failed": "potatoq.cli.failed:failed",
     "inspect": "potatoq.cli.control:inspect",
     "migrate": "potatoq.cli.migrate:migrate",

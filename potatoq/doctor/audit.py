@@ -43,7 +43,9 @@ class Audit:
 
     @property
     def unresolved(self) -> list[tuple[str, Place]]:
-        return list(dict.fromkeys(key for system in self.systems if system.is_found for key in system.unresolved))
+        return list(
+            dict.fromkeys(key for system in self.systems if system.is_found for key in system.unresolved)
+        )
 
 
 class Options(NamedTuple):
@@ -64,18 +66,27 @@ class Options(NamedTuple):
             raise ImproperlyConfigured(f"Cannot read {file}: {error}") from None
         table = document.get("tool", {}).get("potatoq", {}).get("doctor", {})
         for key, value in table.items():
-            if key not in cls._fields or not isinstance(value, list) or not all(isinstance(one, str) for one in value):
+            if (
+                key not in cls._fields
+                or not isinstance(value, list)
+                or not all(isinstance(one, str) for one in value)
+            ):
                 raise ImproperlyConfigured(
-                    f"In {file}, [tool.potatoq.doctor] takes ignore and exclude, each a list of strings. Correct {key}."
+                    f"Correct {key} in {file}: [tool.potatoq.doctor] takes ignore and exclude, "
+                    "each a list of strings."
                 )
-        excluded = [f"{glob.escape(str(file.parent))}/{pattern.rstrip('/')}" for pattern in table.get("exclude", ())]
+        excluded = [
+            f"{glob.escape(str(file.parent))}/{pattern.rstrip('/')}" for pattern in table.get("exclude", ())
+        ]
         return cls([find_rule(name).id for name in table.get("ignore", ())], excluded)
 
 
 def find_rule(name: str) -> Rule:
     if name not in RULES:
         advice = "".join(f" Did you mean {close}?" for close in get_close_matches(name, RULES, 1))
-        raise ImproperlyConfigured(f"The doctor has no rule {name!r}.{advice or ' docs/doctor.md lists them.'}")
+        raise ImproperlyConfigured(
+            f"The doctor has no rule {name!r}.{advice or ' docs/doctor.md lists them.'}"
+        )
     return RULES[name]
 
 
@@ -98,7 +109,7 @@ def _is_silenced(finding: Finding, files: Files) -> bool:
     file, number = finding.place
     if not (file and number):
         return False
-    above, own = ([b"", *files.read(file).splitlines(), b"", b""][number - 1 : number + 1] + [b"", b""])[:2]
+    above, own = (b"".join(files.read(file).splitlines()[line - 1 : line]) for line in (number - 1, number))
     for comment in filter(None, [_COMMENT.match(above.lstrip(b"\xef\xbb\xbf \t")), _COMMENT.search(own)]):
         if comment[1] is None or finding.rule.id.encode() in re.split(rb"[\s,]+", comment[1]):
             return True

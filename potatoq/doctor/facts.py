@@ -119,6 +119,7 @@ class System:
     support: Support
     home: Place = NOWHERE  # where a missing setting would go
     layers: list[Table] = field(default_factory=list)  # of settings, the strongest first
+    source: Table | None = None  # the layer that config_from_object names
     namespace: str | None = None
     is_on_celery: bool = True
     is_found: bool = True
@@ -148,7 +149,8 @@ class System:
         entry = self.entry(name) or next((layer.gap for layer in self.layers if layer.gap), None)
         if entry is None:
             return CELERY_DEFAULTS.get(name, SETTINGS[name].default if name in SETTINGS else None)
-        return entry.known(name if self.entry(name) else "A setting that is not written here")
+        value = entry.known(name if self.entry(name) else "A setting that is not written here")
+        return {} if isinstance(value, Table) and not (value.entries or value.gap) else value
 
     def inner(self, name: str, key: str) -> Entry | None:
         """Return one key of a setting that is a dict."""
@@ -175,8 +177,14 @@ class System:
         """Return the longest that any worker lets a task run."""
         if self.declared(task, option):
             return seconds(self.option(task, option))
-        limits = [seconds(self.setting(f"task_{option}", worker)) for worker in self.workers or [None]]
+        limits = [seconds(self.setting(f"task_{option}", worker)) for worker in self.each_worker]
         return max(filter(None, limits)) if all(limits) else None
+
+    def retries_by_options(self, task: Task) -> bool:
+        """Tell whether a task has a retry whose delay is left to the task's options."""
+        retries = (one.options for one in self.publishes if one.task is task and one.name.endswith(".retry()"))
+        is_bare = any(not (options.find("countdown") or options.find("eta")) for options in retries)
+        return is_bare or bool(self.declared(task, "autoretry_for"))
 
     def tasks_where(self, test: Callable[[Task], object]) -> list[Task]:
         """Return the tasks that are known to pass. With no task in sight, one with no options stands in."""
@@ -194,6 +202,11 @@ class System:
     @property
     def workers(self) -> list[Command]:
         return [command for command in self.commands if command.verb == "worker"]
+
+    @property
+    def each_worker(self) -> list[Command | None]:
+        """With no command in sight, the settings alone decide."""
+        return [*self.workers] or [None]
 
     @property
     def broker_entry(self) -> Entry:

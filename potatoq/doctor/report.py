@@ -27,7 +27,11 @@ def verdict(audit: Audit) -> str:
     risks = Counter(finding.severity for finding in audit.findings if finding.rule.part is Part.RISK)
     blockers = sum(finding.rule.part is Part.BLOCKER for finding in audit.findings)
     today = f"{counted(risks[ERROR], 'error')} and {counted(risks[WARNING], 'warning')} today."
-    switch = f"{counted(blockers, 'blocker')} to clear before a switch." if blockers else "Nothing found blocks a switch."
+    switch = (
+        f"{counted(blockers, 'blocker')} to clear before a switch."
+        if blockers
+        else "Nothing found blocks a switch."
+    )
     gaps = len(audit.unresolved) + sum(len(system.unreadable) for system in audit.systems)
     return f"{today} {switch}" + (" Part of the app could not be judged." if gaps else "")
 
@@ -88,4 +92,6 @@ def _locations(place: Place) -> list[dict[str, Any]]:
     if (file := file_of(place)) is None:
         return []
     uri = ("file://" if os.path.isabs(file) else "") + quote(os.fsencode(file))
-    return [{"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line or 1}}}]
+    return [
+        {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line or 1}}}
+    ]

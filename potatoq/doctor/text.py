@@ -28,11 +28,13 @@ def render(audit: Audit, everything: bool, next_command: str) -> Iterator[str]:
     yield from _section("Risks today", _risks(risks, limit))
     if any(system.is_found for system in audit.systems):
         yield from _section("What changes on Potatoq", _changes(changes, limit))
-        yield from _section("Blockers", (line for group in _grouped(blockers) for line in _group(group, limit)))
+        yield from _section(
+            "Blockers", (line for group in _grouped(blockers) for line in _group(group, limit))
+        )
     if unresolved := [f"{_where(place)}{message}." for message, place in audit.unresolved]:
         yield from _section("Could not tell", _listed(unresolved, limit and 5, "  "))
     silenced = f" ({counted(audit.silenced, 'finding')} silenced)" if audit.silenced else ""
-    yield from ("", style(f"Verdict: {verdict(audit)}{silenced}", bold=True), f"Next: {_safe(next_command)}")
+    yield from ("", style("\n".join(_wrap(f"Verdict: {verdict(audit)}{silenced}")), bold=True), f"Next: {_safe(next_command)}")
 
 
 def _heading(system: System) -> Iterator[str]:
@@ -42,7 +44,8 @@ def _heading(system: System) -> Iterator[str]:
     with suppress(Undecided):
         variable = system.broker_entry.variable
         broker = f"on {system.broker}" + (f" unless ${variable} says otherwise" if variable else "")
-    facts = [broker, counted(len(system.tasks), "task"), counted(len(system.workers), "worker command")]
+    counts = {"task": len(system.tasks), "worker command": len(system.workers)}
+    facts = [broker, *(counted(number, noun) for noun, number in counts.items() if number)]
     yield from _wrap(f"{file_of(system.home) or 'The app'}: {', '.join(facts)}")
     if (workers := system.server.workers) is not None:
         named = ", ".join(f"{name} ({kind})" for name, kind in sorted(workers.items()))
@@ -110,5 +113,10 @@ def _safe(text: str) -> str:
 def _wrap(text: str, indent: str = "") -> list[str]:
     hanging = indent + "  " * text.startswith(("- ", "Fix:", "Potatoq:", "Notes,"))
     return textwrap.wrap(
-        _safe(text), _WIDTH, initial_indent=indent, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False
+        _safe(text),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
     )

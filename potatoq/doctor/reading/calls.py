@@ -64,6 +64,8 @@ def _library(reader: Interpreter, node: ast.Call, name: str) -> Any:
         units = {word.arg or "": reader.value(word.value) for word in node.keywords}
         units |= zip(("days", "seconds"), map(reader.value, node.args), strict=False)
         return apply(lambda *amounts: timedelta(**dict(zip(units, amounts, strict=True))), *units.values())
+    if name.endswith(("datetime.now", "datetime.utcnow", "timezone.now")):
+        return timedelta(0)  # a moment is kept as its distance from now, which is all that an ETA needs
     if name in ("builtins.dict", "kombu.Queue"):
         table = Table(reader.place(node))
         _update(reader, node, table, node.args if name == "builtins.dict" else [])
@@ -153,11 +155,13 @@ def _app_method(reader: Interpreter, node: ast.Call, app: App, name: str) -> Non
 
 def configures(function: ast.AST) -> bool:
     """Tell whether a function creates an app or writes to its settings."""
-    for node in ast.walk(function):
-        if isinstance(node, ast.Call):
-            if dotted(node).endswith(("Celery", "Potatoq", "conf.update", "config_from_object")):
-                return True
-        elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-            if dotted(node.value).endswith(".conf"):
-                return True
+    return any(map(_configures, ast.walk(function)))
+
+
+def _configures(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return dotted(node).endswith(("Celery", "Potatoq", "conf.update", "config_from_object"))
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return isinstance(node.ctx, ast.Store) and dotted(node.value).endswith(".conf")
     return False
+

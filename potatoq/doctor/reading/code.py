@@ -21,6 +21,11 @@ from potatoq.doctor.values import Entry, Place, Table, Unknown
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _PUBLISHERS = ("delay", "apply_async", "send_task")
+# Walking a function takes time, and one with none of these words has nothing to tell.
+_SIGNS = (
+    *(b"celery", b"billiard", b"broker", b"task", b"delay", b"async", b"crontab", b"chord", b"setup_logging"),
+    *(b"def run", b"conf"),
+)
 _CANVAS = ("chain", "group", "chord", "signature")
 _CRONTAB_FIELDS = ("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
 
@@ -38,15 +43,23 @@ class Scanner:
     def __init__(self, project: Project, tasks: Tasks, path: Path, system: System) -> None:
         self._project, self._tasks, self._path, self._system = project, tasks, path, system
         self._reader = cache(self._reader_inside)
+        self._lines = project.files.read(path).lower().splitlines()
 
     def scan(self) -> None:
         tree = self._project.files.tree(self._path)
         pending: list[tuple[ast.AST, Context]] = [(tree, Context())] if tree else []
         while pending:
             node, context = pending.pop()
+            if isinstance(node, Definition) and not self._may_use_celery(node):
+                continue
             visit = getattr(self, f"_on_{type(node).__name__.lower()}", None)
             inner = (visit and visit(node, context)) or context
             pending += ((child, inner) for child in reversed(list(ast.iter_child_nodes(node))))
+
+    def _may_use_celery(self, function: Definition) -> bool:
+        first = min(node.lineno for node in (function, *function.decorator_list))
+        text = b"".join(self._lines[first - 1 : function.end_lineno])
+        return any(sign in text for sign in _SIGNS)
 
     def _reader_inside(self, functions: tuple[Definition, ...]) -> Interpreter:
         """Return a reader that knows those names of a function that are given a value only once."""
@@ -58,7 +71,9 @@ class Scanner:
         reader = Interpreter(self._project, self._path, (scope, *self._reader(functions[:-1]).scopes))
         for node in nodes:
             is_only = isinstance(node, ast.Assign) and bound[getattr(node.targets[0], "id", "")] == 1
-            if isinstance(node, ast.Import | ast.ImportFrom | ast.Assign) and (is_only or hasattr(node, "names")):
+            if isinstance(node, ast.Import | ast.ImportFrom | ast.Assign) and (
+                is_only or hasattr(node, "names")
+            ):
                 reader.run([node])
         return reader
 
@@ -66,15 +81,21 @@ class Scanner:
         return Place(self._path, node.lineno)
 
     def _on_import(self, node: ast.Import | ast.ImportFrom, context: Context) -> None:
-        for alias in node.names if not (context.may_fail or getattr(node, "level", 0)) else ():
-            module, name = (node.module or "", alias.name) if isinstance(node, ast.ImportFrom) else (alias.name, None)
+        if context.may_fail or (isinstance(node, ast.ImportFrom) and node.level):
+            return
+        for alias in node.names:
+            module, name = (
+                (node.module or "", alias.name) if isinstance(node, ast.ImportFrom) else (alias.name, None)
+            )
             if module.partition(".")[0] in ("celery", "billiard"):
                 self._system.imports.append(Import(module, None if name == "*" else name, self._place(node)))
 
     _on_importfrom = _on_import
 
     def _on_try(self, node: ast.Try, context: Context) -> Context:
-        caught = " ".join(ast.unparse(handler.type) if handler.type else "Exception" for handler in node.handlers)
+        caught = " ".join(
+            ast.unparse(handler.type) if handler.type else "Exception" for handler in node.handlers
+        )
         only_imports = all(isinstance(one, ast.Import | ast.ImportFrom) for one in node.body)
         is_guard = "ImportError" in caught or "ModuleNotFound" in caught or only_imports
         return replace(context, may_fail=True) if is_guard else context
@@ -114,7 +135,11 @@ class Scanner:
             self._system.tasks += [task] if task else []
         transaction = "@atomic" if any(name.endswith("atomic") for name in decorators) else None
         takes_request = any(argument.arg == "request" for argument in node.args.args[:2])
-        if takes_request and "views" in str(self._path) and not any("non_atomic" in name for name in decorators):
+        if (
+            takes_request
+            and "views" in str(self._path)
+            and not any("non_atomic" in name for name in decorators)
+        ):
             transaction = transaction or self._request_transaction()
         return Context((*context.functions, node), task, transaction)
 
@@ -123,12 +148,18 @@ class Scanner:
     def _request_transaction(self) -> str | None:
         databases = (self._project.django_settings or Table()).get("DATABASES")
         default = databases.get("default") if isinstance(databases, Table) else None
-        return "ATOMIC_REQUESTS" if isinstance(default, Table) and default.get("ATOMIC_REQUESTS") is True else None
+        return (
+            "ATOMIC_REQUESTS"
+            if isinstance(default, Table) and default.get("ATOMIC_REQUESTS") is True
+            else None
+        )
 
     def _on_with(self, node: ast.With, context: Context) -> Context:
         names = [dotted(item.context_expr).rpartition(".")[2] for item in node.items]
         transaction = "atomic()" if "atomic" in names else context.transaction
-        return replace(context, transaction=transaction, may_wait=context.may_wait or "allow_join_result" in names)
+        return replace(
+            context, transaction=transaction, may_wait=context.may_wait or "allow_join_result" in names
+        )
 
     def _on_call(self, node: ast.Call, context: Context) -> None:
         written = dotted(node.func)
@@ -141,7 +172,9 @@ class Scanner:
             reader = self._reader(context.functions)
             arguments = reader.keywords(node)
             arguments.entries |= zip(_CRONTAB_FIELDS, map(reader.entry, node.args), strict=False)
-            self._system.constructs.append(Construct(name, self._place(node), plain(self._project, arguments)))
+            self._system.constructs.append(
+                Construct(name, self._place(node), plain(self._project, arguments))
+            )
         if name == "getattr" or written.endswith(("config.get", "conf.get")):
             for argument in node.args[:2]:
                 self._note_key(argument)
@@ -157,19 +190,28 @@ class Scanner:
             return
         options = Table() if method.attr == "delay" else self._reader(context.functions).keywords(node)
         # A base class that publishes in its own way usually does so to wait for the commit.
-        is_direct = not is_retry and not (task and {"apply_async", method.attr} & task.inherited.entries.keys())
+        is_direct = not is_retry and not (
+            task and {"apply_async", method.attr} & task.inherited.entries.keys()
+        )
         transaction = context.transaction if is_direct else None
-        publish = Publish(f"{dotted(method)}()", self._place(node), plain(self._project, options), task, transaction)
+        publish = Publish(
+            f"{dotted(method)}()", self._place(node), plain(self._project, options), task, transaction
+        )
         self._system.publishes.append(publish)
 
     def _task_behind(self, node: ast.expr, context: Context) -> Task | None:
-        while isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("s", "si", "set", "signature"):
+        while isinstance(node, ast.Call) and getattr(node.func, "attr", "") in (
+            "s",
+            "si",
+            "set",
+            "signature",
+        ):
             node = node.func.value  # type: ignore[attr-defined]
         is_name = isinstance(node, ast.Name | ast.Attribute)
         return self._tasks.of(self._reader(context.functions).value(node)) if is_name else None
 
     def _looks_like_publishing(self, node: ast.Call, method: ast.Attribute, context: Context) -> bool:
-        """Tell Celery's calls from those of a process pool or another queue, when the task is not in sight."""
+        """With no task in sight, tell Celery's calls from those of a process pool or another queue."""
         if method.attr == "send_task" or any(word.arg in ("countdown", "eta") for word in node.keywords):
             return True
         if isinstance(method.value, ast.Call):
@@ -187,10 +229,14 @@ class Scanner:
             awaited = self._task_behind(handle.func.value, context)
             is_result = bool(awaited) or self._looks_like_publishing(handle, handle.func, context)
         else:
-            is_canvas = isinstance(handle.func, ast.Call) and self._is_celerys(handle.func.func, context, *_CANVAS)
+            is_canvas = isinstance(handle.func, ast.Call) and self._is_celerys(
+                handle.func.func, context, *_CANVAS
+            )
             is_result = is_canvas or dotted(handle).endswith("AsyncResult")
         if is_result:
-            is_allowed = context.may_wait or any(word.arg == "disable_sync_subtasks" for word in node.keywords)
+            is_allowed = context.may_wait or any(
+                word.arg == "disable_sync_subtasks" for word in node.keywords
+            )
             self._system.waits.append(Wait(self._place(node), context.task, awaited, is_allowed))
 
 
@@ -204,5 +250,9 @@ def _bound_names(nodes: list[Any]) -> Iterator[str]:
 
 def _only_value(function: Definition, name: str) -> ast.expr | None:
     nodes = list(ast.walk(function))
-    values = [one.value for one in nodes if isinstance(one, ast.Assign) and getattr(one.targets[0], "id", "") == name]
+    values = [
+        one.value
+        for one in nodes
+        if isinstance(one, ast.Assign) and getattr(one.targets[0], "id", "") == name
+    ]
     return values[0] if values and Counter(_bound_names(nodes))[name] == 1 else None

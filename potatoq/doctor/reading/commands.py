@@ -20,8 +20,8 @@ _VERBS = {
 _PROGRAM = re.compile(r"(.*[/=])?(celery|\$\{?CELERY(_BIN)?\}?)")
 _WORD = re.compile(r"&&|[;|]|[^\s\"'\[\];|]+")
 _LONG_NAMES = {
-    **{"A": "app", "b": "broker", "c": "concurrency", "P": "pool", "B": "beat", "O": "optimization"},
-    **{"E": "send_task_events", "events": "send_task_events", "task_events": "send_task_events"},
+    "A": "app", "b": "broker", "c": "concurrency", "P": "pool", "B": "beat", "O": "optimization",
+    "E": "send_task_events", "events": "send_task_events", "task_events": "send_task_events",
 }
 _FROM_ENVIRONMENT = re.compile(r"\bCELERY_WORKER_(\w+)[\"']?[=:] *[\"']?([^\s\"']+)")
 _CONSUMER_TIMEOUT = re.compile(rb"^[^#\n]*\bconsumer_timeout[ =,]+(\d+)", re.MULTILINE)
@@ -59,7 +59,14 @@ def _in_lines(text: str, path: Path) -> Iterator[Command]:
         copies = re.search(r"(?m)^numprocs *= *(\d+)", section)
         for line in re.findall(r"(?:.*\\\r?\n)*.*\n?", section):
             for verb, flags in _parse(line):
-                yield Command(verb, Place(path, number), flags, int(copies[1]) if copies else 1, in_container, is_service)
+                yield Command(
+                    verb,
+                    Place(path, number),
+                    flags,
+                    int(copies[1]) if copies else 1,
+                    in_container,
+                    is_service,
+                )
             number += line.count("\n")
 
 

@@ -18,7 +18,7 @@ from potatoq.doctor.reading.project import Project
 from potatoq.doctor.reading.statements import Interpreter
 from potatoq.doctor.values import Entry, Table, Unknown
 
-_CONFIGURES = re.compile(rb"(Celery|Potatoq)\w*\(|\.conf(\.\w+ *=|\.update|\[)|config_from_object")
+_CONFIGURES = re.compile(rb"(Celery|Potatoq)\w*[(\[]|\.conf(\.\w+ *=|\.update|\[)|config_from_object")
 _RUNS_AT_START = re.compile("config|init|setup|make|create|build|get_(celery|app)|main")
 _DJANGO = ("django.conf:settings", "django.conf.settings")
 
@@ -87,7 +87,12 @@ def _system(project: Project, app: App, support: Support) -> System:
     if isinstance(namespace, Unknown):
         system.namespace = _usual_namespace(source)
     system.layers = [_data(project, table) for table in (app.conf, source) if table]
-    first = (entry.place for key, entry in (source or Table()).entries.items() if _is_setting(key, system.namespace))
+    system.source = system.layers[-1] if source else None
+    first = (
+        entry.place
+        for key, entry in (source or Table()).entries.items()
+        if _is_setting(key, system.namespace)
+    )
     system.home = next((place for place in first if source and place.file == source.place.file), None) or (
         source.place if source and source.place.file else app.place
     )
@@ -102,9 +107,10 @@ def _source(project: Project, app: App, system: System) -> Table | None:
         given = app.conf.gap or Entry(default if default in _named_modules(project) else None)
     source = project.by_name(given.value, directory)
     if source is None or isinstance(source, Table):
-        return source and project.flatten(source)
+        return project.flatten(source) if source else None
     is_django = getattr(source, "dotted", None) in _DJANGO
-    if not is_django and (stand_in := _likeliest_settings(project)):
+    stand_in = None if is_django else _likeliest_settings(project)
+    if stand_in and _count_settings(stand_in) > _count_settings(app.conf):
         message = f"The app's settings cannot be followed, so those in {stand_in.place.file.name} are taken"
         system.unresolved[message, given.place] = None
         app.conf.gap = None
@@ -193,7 +199,9 @@ def plain(project: Project, value: Any, depth: int = 4) -> Any:
     if isinstance(value, list | Table) and not depth:
         return Unknown("code")
     if isinstance(value, list):
-        return [as_data(item) if isinstance(item, Symbol) else plain(project, item, depth - 1) for item in value]
+        return [
+            as_data(item) if isinstance(item, Symbol) else plain(project, item, depth - 1) for item in value
+        ]
     if isinstance(value, Table):
         copy = Table(value.place)
         copy.gap = value.gap

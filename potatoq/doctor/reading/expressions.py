@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from potatoq.doctor.reading.objects import Symbol, as_data, either
+from potatoq.doctor.reading.objects import Class, Symbol, as_data, either
 from potatoq.doctor.values import Entry, Place, Table, Unknown
 
 if TYPE_CHECKING:
@@ -91,8 +91,10 @@ class Evaluator:
         owner, key = self.value(node.value), self.value(node.slice)
         if isinstance(owner, Table) and isinstance(key, SCALARS) and key in owner.entries:
             return self._noting(owner.entries[key])
-        is_environment = isinstance(owner, Symbol) and owner.dotted == "os.environ" and isinstance(key, str)
-        return Unknown(f"${key}" if is_environment else "code")
+        if isinstance(owner, Symbol) and owner.dotted == "os.environ":
+            return Unknown(f"${key}" if isinstance(key, str) else "the environment")
+        is_generic = isinstance(owner, Class) or (isinstance(owner, Symbol) and owner.dotted.endswith(("Celery", "Task")))
+        return owner if is_generic else Unknown(dotted(node.value) or "code")
 
     def _list(self, node: ast.List | ast.Tuple | ast.Set) -> Any:
         items: list[Any] = []

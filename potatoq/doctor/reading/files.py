@@ -17,8 +17,16 @@ MAX_BYTES = 2 * 2**20
 
 # Parsing is what takes the time, so a file with none of these words is parsed only if another needs it.
 _SIGNS = (
-    *(b"celery", b"billiard", b"potatoq", b"broker_url", b"django_settings_module", b"atomic_requests"),
-    *(b".delay(", b"apply_async", b"send_task", b".task", b"shared_task", b"consumer_timeout", b"installed_apps"),
+    *(b"celery", b"billiard", b"potatoq", b"broker_url", b"acks_late", b"django_settings_module", b"atomic_requests"),
+    *(
+        b".delay(",
+        b"apply_async",
+        b"send_task",
+        b".task(", b".task\n", b".task\r",
+        b"shared_task",
+        b"consumer_timeout",
+        b"installed_apps",
+    ),
 )
 _SKIPPED_DIRECTORY = re.compile(r"\..*|node_modules|site-packages|__pycache__|docs?|build|dist|static|locale")
 _TEST = re.compile(r"tests?|testing|testutils|conftest|tests?_.*|.*_tests?|.*\.test")
@@ -72,7 +80,7 @@ class Files:
 
     def has_signs(self, path: Path) -> bool:
         text = self.read(path).lower()
-        return any(sign in text for sign in _SIGNS)
+        return "celery" in path.name or any(sign in text for sign in _SIGNS)
 
     def whole(self, path: Path) -> bytes | None:
         if len(self.read(path)) <= MAX_BYTES:
@@ -93,7 +101,9 @@ class Files:
                 return ast.parse(source)
         except SyntaxError as error:
             version = "{}.{}".format(*sys.version_info)
-            self.unreadable[Place(path, error.lineno or 1)] = f"Syntax error for Python {version}: {error.msg}."
+            self.unreadable[Place(path, error.lineno or 1)] = (
+                f"Syntax error for Python {version}: {error.msg}."
+            )
         except (ValueError, RecursionError, MemoryError) as error:
             self.unreadable[Place(path, 1)] = f"Python cannot parse it: {error or 'it is nested too deeply'}."
         return None

@@ -43,6 +43,8 @@ def read_app(app: Potatoq, system: System) -> None:
     overrides = {name: os.environ.get(f"CELERY_{name.upper()}") for name in ("broker_url", "result_backend")}
     layers = [{name: url for name, url in overrides.items() if url}, conf.changes, conf.written() | django]
     system.layers = [_table(layer, Table(entries=places)) for layer in layers]
+    from_source = {key: entry for key, entry in system.layers[-1].entries.items() if key not in conf.changes}
+    system.source = Table(entries=from_source)
     if not conf.broker_write_url:
         system.layers.append(_table({"broker_url": app.defaults.broker_url or "sqlite://"}, None))
     system.namespace, system.is_on_celery = conf.namespace, app.defaults.like_celery
@@ -67,7 +69,9 @@ def _task(task: BaseTask[..., Any], in_file: Task | None) -> Task:
 
     own, *bases = type(task).__mro__[: type(task).__mro__.index(BaseTask)]
     code = getattr(inspect.unwrap(task._function or task.run), "__code__", None)
-    place = in_file.place if in_file else Place(Path(code.co_filename), code.co_firstlineno) if code else NOWHERE
+    place = (
+        in_file.place if in_file else Place(Path(code.co_filename), code.co_firstlineno) if code else NOWHERE
+    )
     options = _table(declared([own]), in_file and in_file.own, place)
     if in_file and "name" in in_file.own.entries:
         options.entries["name"] = Entry(task.name, place)

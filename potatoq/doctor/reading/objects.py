@@ -56,6 +56,8 @@ def as_data(value: Any) -> Any:
     """Turn what only the reader understands into Unknown, so that rules meet nothing but data."""
     if isinstance(value, Symbol):
         return Unknown(f"the import of {value.dotted}")
+    if isinstance(value, Member) and isinstance(value.owner, Unknown):
+        return value.owner
     return Unknown("code") if isinstance(value, Function | Class | App | Member) else value
 
 

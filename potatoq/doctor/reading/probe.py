@@ -15,6 +15,7 @@ from urllib.request import Request, urlopen
 
 import redis
 
+from potatoq.admin.workers import answering
 from potatoq.app import connections
 from potatoq.app.base import Potatoq
 from potatoq.brokers import open_broker
@@ -43,11 +44,13 @@ def probe(system: System, url: str, management_url: str | None) -> None:
     elif management_url:
         _ask_rabbitmq(url, management_url, system.server)
     elif kind is Broker.RABBITMQ:
-        system.unresolved["Queue types and consumer_timeout are read only with --management-url", NOWHERE] = None
+        system.unresolved["Queue types and consumer_timeout are read only with --management-url", NOWHERE] = (
+            None
+        )
     with closing(open_broker(config)) as broker:
         vars(app)["broker"] = broker
         try:
-            system.server.workers = _workers(app)
+            system.server.workers = {worker.name: worker.kind for worker in answering(app, timeout=2)}
         except ImproperlyConfigured:
             if kind is not Broker.REDIS:  # nothing else has shown that the URL is right
                 raise
@@ -61,15 +64,14 @@ def _known(value: Any) -> Any:
     return value if isinstance(value, SCALARS) else None
 
 
-def _workers(app: Potatoq) -> dict[str, str]:
-    answers = app.control.inspect(timeout=2).stats() or {}
-    return {name: "Potatoq" if "potatoq" in str(stats.get("pool")) else "Celery" for name, stats in answers.items()}
+
 
 
 def _ask_redis(config: BrokerConfig, system: System) -> None:
     store, server = Store(config), system.server
     entries, index = (
-        store.layout.celerys(store.options.get(f"{name}_key") or name) for name in ("unacked", "unacked_index")
+        store.layout.celerys(store.options.get(f"{name}_key") or name)
+        for name in ("unacked", "unacked_index")
     )
     with closing(store.server):
         now = int(store.server.call("TIME")[0])
@@ -80,7 +82,9 @@ def _ask_redis(config: BrokerConfig, system: System) -> None:
         try:
             info = store.server.client.info()  # managed services forbid CONFIG, and allow INFO
         except redis.ResponseError:
-            system.unresolved["Redis does not tell this user its eviction policy or persistence", NOWHERE] = None
+            system.unresolved["Redis does not tell this user its eviction policy or persistence", NOWHERE] = (
+                None
+            )
             return
     server.eviction_policy, server.memory_limit = info.get("maxmemory_policy"), info.get("maxmemory")
     server.append_only = bool(info["aof_enabled"]) if "aof_enabled" in info else None
@@ -107,7 +111,9 @@ def _ask_rabbitmq(broker_url: str, management_url: str, server: Server) -> None:
         with urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
             queues = [queue for queue in json.load(response) if queue["durable"] and not queue["auto_delete"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BrokerUnavailable(f"RabbitMQ's management API at {base} gave no list of queues: {error}") from error
+        raise BrokerUnavailable(
+            f"RabbitMQ's management API at {base} gave no list of queues: {error}"
+        ) from error
     queues = [queue for queue in queues if not queue["name"].startswith(("potatoq.", "celery_delayed"))]
     server.queue_types = {queue["name"]: queue["type"] for queue in queues}
     timeouts = [
@@ -116,4 +122,4 @@ def _ask_rabbitmq(broker_url: str, management_url: str, server: Server) -> None:
         for queue in queues
     ]
     if timeouts and all(timeouts):
-        server.consumer_timeout = min(timeouts) / 1000
+        server.consumer_timeout = min(filter(None, timeouts)) / 1000

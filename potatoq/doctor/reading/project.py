@@ -126,14 +126,16 @@ class Project:
 
         def rank(path: Path) -> tuple[object, ...]:
             is_final = path not in self.star_imported and not _FOR_DEVELOPMENT.search(path.stem)
-            return path in self.files.named, "prod" in path.stem, path in declared, is_final, weights[path]
+            is_likely = "prod" in path.stem, path in declared, is_final, weights[path]
+            return path in self.files.named, weights[path] > 0, *is_likely
 
-        if candidates := [path for path in paths if weights[path] or path in declared]:
+        is_django = [path for path in paths if "INSTALLED_APPS" in self.module(path).entries]
+        if candidates := [path for path in paths if weights[path] or path in (*declared, *is_django)]:
             self.django_settings = self.module(max(candidates, key=rank))
 
 
 def _weight(module: Table) -> int:
-    return sum(key.startswith(("CELERY", "BROKER_", "INSTALLED_APPS")) for key in module.entries)
+    return sum(key.startswith(("CELERY", "BROKER_")) for key in module.entries)
 
 
 @cache

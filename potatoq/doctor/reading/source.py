@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from os.path import commonprefix
+import gc
 from pathlib import Path
 
 from potatoq.doctor.facts import Support, System
@@ -17,6 +17,14 @@ from potatoq.doctor.values import Entry, Table, Unknown
 
 def read_source(files: Files, support: Support) -> list[System]:
     """Return at least one system. If no settings are found, none of its settings is known."""
+    gc.disable()  # every syntax tree stays alive, so collecting would double the time and free nothing
+    try:
+        return _read(files, support)
+    finally:
+        gc.enable()
+
+
+def _read(files: Files, support: Support) -> list[System]:
     project = Project(files)
     systems = list(find_systems(project, support).values()) or [_without_settings(support)]
     tasks, names_read = Tasks(project), set[str]()
@@ -28,7 +36,9 @@ def read_source(files: Files, support: Support) -> list[System]:
             _scan(project, tasks, path, system)
         else:
             system.commands += read_commands(files, path)
-            system.server.consumer_timeout = read_consumer_timeout(files, path) or system.server.consumer_timeout
+            system.server.consumer_timeout = (
+                read_consumer_timeout(files, path) or system.server.consumer_timeout
+            )
     for system in systems:
         sources = {entry.place.file for layer in system.layers for entry in layer.entries.values()}
         system.unresolved |= {key: None for key in project.skipped if key[1].file in sources}
@@ -51,4 +61,4 @@ def _without_settings(support: Support) -> System:
 
 def _nearest(systems: list[System], path: Path) -> System:
     """In a repository with several apps, a file belongs to the one whose settings are closest."""
-    return max(systems, key=lambda system: len(commonprefix([path.parts, (system.home.file or Path()).parts])))
+    return max(systems, key=lambda system: len({*path.parents} & {*(system.home.file or Path()).parents}))

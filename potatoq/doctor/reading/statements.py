@@ -108,8 +108,9 @@ class Interpreter(Evaluator):
         if isinstance(target, ast.Name):
             self.write(self.scopes[0], target.id, entry)
         elif isinstance(target, ast.Tuple | ast.List):
-            for inner in target.elts:
-                self._bind(inner, Entry(Unknown("code"), entry.place))
+            fits = isinstance(entry.value, list) and len(entry.value) == len(target.elts)
+            for index, inner in enumerate(target.elts):
+                self._bind(inner, entry._replace(value=entry.value[index] if fits else Unknown("code")))
         elif isinstance(target, ast.Attribute | ast.Subscript):
             owner = self.value(target.value)
             table = owner.attributes if isinstance(owner, App) else owner
@@ -129,7 +130,9 @@ class Interpreter(Evaluator):
             self._bind(node.target, self.entry(node.value, node))
 
     def _on_augassign(self, node: ast.AugAssign) -> None:
-        self._bind(node.target, self.entry(ast.copy_location(ast.BinOp(node.target, node.op, node.value), node)))
+        self._bind(
+            node.target, self.entry(ast.copy_location(ast.BinOp(node.target, node.op, node.value), node))
+        )
 
     def _on_delete(self, node: ast.Delete) -> None:
         for target in node.targets:
@@ -159,7 +162,9 @@ class Interpreter(Evaluator):
             source = self.project.resolve(module).value
             if isinstance(source, Table) and source.place.file:
                 self.project.star_imported.add(source.place.file)
-            if isinstance(source, Table) or not module.dotted.startswith(("celery", "kombu", "os", "datetime")):
+            if isinstance(source, Table) or not module.dotted.startswith(
+                ("celery", "kombu", "os", "datetime")
+            ):
                 self.update(self.scopes[0], source, node, f"the import of {module.dotted}")
 
     def _on_functiondef(self, node: ast.FunctionDef) -> None:

@@ -27,7 +27,9 @@ class Tasks:
             return None
         key = value.node if isinstance(value, Function) else value
         if key not in self._found:
-            self._found[key] = self._decorated(value) if isinstance(value, Function) else self._subclass(value)
+            self._found[key] = (
+                self._decorated(value) if isinstance(value, Function) else self._subclass(value)
+            )
         return self._found[key]
 
     def _decorated(self, function: Function) -> Task | None:
@@ -42,8 +44,7 @@ class Tasks:
             app = callee.owner if isinstance(callee, Member) and isinstance(callee.owner, App) else None
             base = own.get("base") or self._default_base(app)
             inherited = self._project.flatten(self._project.by_name(base, function.file.parent))
-            task = self._task(function.node.name, reader.place(decorator), own, inherited)
-            return task
+            return self._task(function.node.name, reader.place(decorator), own, inherited)
         return None
 
     def _subclass(self, created: Class) -> Task | None:
@@ -70,12 +71,11 @@ def _makes_tasks(callee: Any, written: str) -> bool:
     if isinstance(callee, Symbol):
         is_an_apps = callee.dotted.endswith(".task") and "celery" in callee.dotted.lower()
         return is_an_apps or callee.is_celerys("task", "shared_task") or written == "app.task"
-    return "celery" in written.lower() and written.endswith(".task")
+    maker = getattr(getattr(callee, "owner", None), "reason", "")
+    return "celery" in f"{written} {maker}".lower() and written.endswith(".task")
 
 
 def _is_task_class(value: Any) -> bool:
     if isinstance(value, Member):
         return isinstance(value.owner, App) and value.name == "Task"
     return isinstance(value, Symbol) and value.is_celerys("Task", "DjangoTask")
-
-

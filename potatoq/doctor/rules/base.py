@@ -111,7 +111,11 @@ def naming(system: System, tasks: Sequence[Task]) -> str:
         return "every task"
     if len(tasks) <= 2:
         return " and ".join(task.name for task in tasks)
-    return f"all {len(tasks)} tasks" if len(tasks) == len(system.tasks) else f"{len(tasks)} of {len(system.tasks)} tasks"
+    return (
+        f"all {len(tasks)} tasks"
+        if len(tasks) == len(system.tasks)
+        else f"{len(tasks)} of {len(system.tasks)} tasks"
+    )
 
 
 def span(seconds: float) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from potatoq.doctor.facts import Broker, System, Task, seconds
 from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at, at_option, at_setting, naming, rule, span
-from potatoq.doctor.values import Entry, Table, Undecided
+from potatoq.doctor.values import Entry, Table, Undecided, Unknown
 
 _TIMES_OUT = (Broker.REDIS, Broker.SQS)
 _LEASE = "A lease lasts as long as its task runs, and a dead worker's tasks return after 30 s."
@@ -35,8 +35,7 @@ def delays(system: System) -> Iterator[Hold]:
             if entry := publish.options.entries.get(option):
                 yield Hold(entry, f"The {option} of {publish.name}", option)
     for task in system.tasks:
-        retries = any(one.task is task and one.name.endswith(".retry()") for one in system.publishes)
-        if not (retries or system.declared(task, "autoretry_for")):
+        if not system.retries_by_options(task):
             continue
         option = "retry_backoff_max" if _backoff_reaches_its_cap(system, task) else "default_retry_delay"
         fixed = system.declared(task, "retry_kwargs")
@@ -46,7 +45,9 @@ def delays(system: System) -> Iterator[Hold]:
 
 
 def _backoff_reaches_its_cap(system: System, task: Task) -> bool:
-    factor, cap, retries = (system.declared(task, name) for name in ("retry_backoff", "retry_backoff_max", "max_retries"))
+    factor, cap, retries = (
+        system.declared(task, name) for name in ("retry_backoff", "retry_backoff_max", "max_retries")
+    )
     if not (factor and cap):
         return False
     count = seconds(retries.value) or 0 if retries else 3
@@ -58,8 +59,14 @@ def late_limits(system: System) -> list[Hold]:
     for task in system.tasks_where(lambda task: is_late(system, task) and system.time_limit(task)):
         own = system.declared(task, "time_limit")
         flags = (Entry(None, one.place) for one in system.workers if "time_limit" in one.flags)
-        entry = (own or next(flags, None) or system.entry("task_time_limit") or Entry(None))._replace(value=system.time_limit(task))
-        holds[entry.place] = Hold(entry, f"The time limit{f' of {task.name}' * bool(own)}", "time_limit" if own else "task_time_limit")
+        entry = (own or next(flags, None) or system.entry("task_time_limit") or Entry(None))._replace(
+            value=system.time_limit(task)
+        )
+        holds[entry.place] = Hold(
+            entry,
+            f"The time limit{f' of {task.name}' * bool(own)}",
+            "time_limit" if own else "task_time_limit",
+        )
     return list(holds.values())
 
 
@@ -74,7 +81,9 @@ def visibility_timeout(system: System) -> float:
 
 
 def uses_quorum_queues(system: System) -> bool:
-    return system.setting("task_default_queue_type") == "quorum" or "quorum" in queue_arguments(system, "x-queue-type")
+    return system.setting("task_default_queue_type") == "quorum" or "quorum" in queue_arguments(
+        system, "x-queue-type"
+    )
 
 
 def queue_arguments(system: System, name: str) -> list[object]:
@@ -100,8 +109,14 @@ def queue_arguments(system: System, name: str) -> list[object]:
 def early_ack(system: System) -> Hit | None:
     """A task is acknowledged before it runs, so a worker that is killed or crashes loses it for good."""
     # An acks_late=False on the task itself is a decision about that task.
-    early = system.tasks_where(lambda task: not is_late(system, task) and not system.declared(task, "acks_late"))
-    return at_setting(system, "task_acks_late", f"Late ack is off for {naming(system, early)}.") if early else None
+    early = system.tasks_where(
+        lambda task: not is_late(system, task) and not system.declared(task, "acks_late")
+    )
+    return (
+        at_setting(system, "task_acks_late", f"Late ack is off for {naming(system, early)}.")
+        if early
+        else None
+    )
 
 
 @rule(
@@ -111,14 +126,16 @@ def early_ack(system: System) -> Hit | None:
     shown_by="killed_child",
 )
 def late_ack_without_reject(system: System) -> Hit | None:
-    """Despite late ack, a task is dropped when its process is killed, as the out-of-memory killer does."""
+    """Despite late ack, a task is lost if its process is killed, as when memory runs out."""
     options = ("reject_on_worker_lost", "retry_on_worker_lost")
     exposed = system.tasks_where(
         lambda task: is_late(system, task) and not any(system.option(task, name) for name in options)
     )
     if not exposed:
         return None
-    hit = at_option(system, exposed[0], "acks_late", f"reject_on_worker_lost is off for {naming(system, exposed)}.")
+    hit = at_option(
+        system, exposed[0], "acks_late", f"reject_on_worker_lost is off for {naming(system, exposed)}."
+    )
     return hit._replace(setting="task_reject_on_worker_lost")
 
 
@@ -131,9 +148,11 @@ def late_ack_without_reject(system: System) -> Hit | None:
 def poison_loop(system: System) -> Hit | None:
     """A task that kills its own process is delivered again without end."""
     looping = system.tasks_where(
-        lambda task: is_late(system, task)
-        and system.option(task, "reject_on_worker_lost")
-        and not system.option(task, "retry_on_worker_lost")
+        lambda task: (
+            is_late(system, task)
+            and system.option(task, "reject_on_worker_lost")
+            and not system.option(task, "retry_on_worker_lost")
+        )
     )
     detail = looping and f"Nothing bounds the redeliveries of {naming(system, looping)}."
     return at_option(system, looping[0], "reject_on_worker_lost", detail) if detail else None
@@ -147,7 +166,10 @@ def poison_loop(system: System) -> Hit | None:
 )
 def no_dead_letters(system: System) -> Hit | None:
     """The message of a task that fails for good is deleted, so it cannot be run again."""
-    if not system.setting("task_acks_on_failure_or_timeout") or {"task_failure", "on_failure"} & system.names_read:
+    if (
+        not system.setting("task_acks_on_failure_or_timeout")
+        or {"task_failure", "on_failure"} & system.names_read
+    ):
         return None
     dropped = system.tasks_where(lambda task: "on_failure" not in task.inherited.entries)
     detail = dropped and f"Nothing keeps the failures of {naming(system, dropped)}."
@@ -158,12 +180,12 @@ def no_dead_letters(system: System) -> Hit | None:
     ERROR,
     brokers=_TIMES_OUT,
     each=delays,
-    fix="Shorten the delay, or raise visibility_timeout in broker_transport_options in every app on this broker.",
+    fix="Shorten the delay, or raise visibility_timeout in broker_transport_options, in every app.",
     potatoq=_PARKS,
     shown_by="long_countdown",
 )
 def countdown_beyond_visibility_timeout(system: System, hold: Hold) -> Hit | None:
-    """A task that waits longer than the visibility timeout is delivered again meanwhile, and runs more than once."""
+    """A task that waits past the visibility timeout is delivered again, and runs more than once."""
     if hold.seconds and hold.seconds > (timeout := visibility_timeout(system)):
         return hold.hit(f"the timeout is {span(timeout)}")
     return None
@@ -178,7 +200,7 @@ def countdown_beyond_visibility_timeout(system: System, hold: Hold) -> Hit | Non
     shown_by="long_task",
 )
 def time_limit_beyond_visibility_timeout(system: System, hold: Hold) -> Hit | None:
-    """A late-acknowledged task that outlasts the visibility timeout is started again while it still runs."""
+    """With late ack, a task that outlasts the visibility timeout starts again while it still runs."""
     timeout = visibility_timeout(system)
     return hold.hit(f"the timeout is {span(timeout)}") if hold.seconds > timeout else None
 
@@ -194,7 +216,11 @@ def late_ack_without_time_limit(system: System) -> Hit | None:
     """A task that happens to outlast the visibility timeout is started again while it still runs."""
     endless = system.tasks_where(lambda task: is_late(system, task) and not system.time_limit(task))
     detail = endless and f"No limit keeps {naming(system, endless)} under {span(visibility_timeout(system))}."
-    return at_option(system, endless[0], "acks_late", detail)._replace(setting="task_time_limit") if detail else None
+    return (
+        at_option(system, endless[0], "acks_late", detail)._replace(setting="task_time_limit")
+        if detail
+        else None
+    )
 
 
 @rule(
@@ -205,7 +231,10 @@ def late_ack_without_time_limit(system: System) -> Hit | None:
 )
 def slow_recovery(system: System) -> Hit | None:
     """The tasks that a killed worker held wait for the whole visibility timeout."""
-    entry, timeout = system.inner("broker_transport_options", "visibility_timeout"), visibility_timeout(system)
+    entry, timeout = (
+        system.inner("broker_transport_options", "visibility_timeout"),
+        visibility_timeout(system),
+    )
     return at(entry, f"It is {span(timeout)}.", "visibility_timeout") if entry and timeout > 3600 else None
 
 
@@ -239,7 +268,11 @@ def duplicate_after_reconnect(system: System) -> Hit | None:
     """When the connection drops, a late-acknowledged task keeps running and is also delivered again."""
     name = "worker_cancel_long_running_tasks_on_connection_loss"
     late = [] if system.setting(name) else system.tasks_where(lambda task: is_late(system, task))
-    return at_setting(system, name, f"Nothing cancels the first run of {naming(system, late)}.") if late else None
+    return (
+        at_setting(system, name, f"Nothing cancels the first run of {naming(system, late)}.")
+        if late
+        else None
+    )
 
 
 @rule(
@@ -250,7 +283,7 @@ def duplicate_after_reconnect(system: System) -> Hit | None:
     shown_by="blocked_broker",
 )
 def unconfirmed_publish(system: System) -> Hit | None:
-    """delay() returns before RabbitMQ has the message, which is lost silently during a memory or disk alarm."""
+    """delay() returns before RabbitMQ has the message, which a memory or disk alarm can silently lose."""
     entry = system.inner("broker_transport_options", "confirm_publish")
     if entry and entry.known("confirm_publish"):
         return None
@@ -277,8 +310,8 @@ def unbounded_shutdown(system: System) -> Hit | None:
 )
 def far_eta(system: System, hold: Hold) -> Hit | None:
     """A delayed task waits in a worker's memory, and many of them exhaust it."""
-    if hold.setting == "eta" and not isinstance(hold.entry.value, float | int) and not seconds(hold.entry.value):
-        return at(hold.entry, f"{hold.what} may be any time.", "eta", severity=NOTE) if hold.entry.value else None
+    if hold.setting == "eta" and isinstance(hold.entry.value, Unknown):
+        return at(hold.entry, f"{hold.what} may be any time.", "eta", severity=NOTE)
     if hold.seconds < 900 or (system.broker is Broker.RABBITMQ and uses_quorum_queues(system)):
         return None
     return at(hold.entry, f"{hold.what} is {span(hold.seconds)}.", hold.setting)

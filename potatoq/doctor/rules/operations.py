@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from potatoq.doctor.facts import Broker, Command, System, Task, seconds
-from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at_option, at_setting, counted, naming, rule, span
+from potatoq.doctor.rules.base import (
+    ERROR,
+    NOTE,
+    WARNING,
+    Hit,
+    at_option,
+    at_setting,
+    counted,
+    naming,
+    rule,
+    span,
+)
 from potatoq.doctor.rules.delivery import uses_quorum_queues, visibility_timeout
 from potatoq.doctor.values import NOWHERE, Place
 
@@ -17,8 +28,7 @@ def _workers(system: System) -> list[Command]:
 
 
 def each_worker(system: System) -> Sequence[Command | None]:
-    """With no command in sight, the settings alone decide."""
-    return system.workers or [None]
+    return system.each_worker
 
 
 def at_flag(system: System, worker: Command | None, name: str, detail: str, **more: object) -> Hit:
@@ -50,19 +60,23 @@ def at_rate_limit(system: System, task: Task, detail: str, **more: object) -> Hi
     potatoq="Claims a task only when a slot is free.",
 )
 def prefetch(system: System, worker: Command | None) -> Hit | None:
-    """A worker reserves tasks that it cannot start, which wait behind slow ones while other workers idle."""
+    """Reserved tasks wait behind a slow one, while other workers are idle."""
     name = "worker_prefetch_multiplier"
     multiplier = seconds(system.setting(name, worker))
     if multiplier == 1 or system.setting("worker_disable_prefetch", worker):
         return None
-    detail = f"Each slot reserves {multiplier:g} tasks." if multiplier else "0 means no limit, not no prefetch."
+    detail = (
+        f"Each slot reserves {multiplier:g} tasks." if multiplier else "0 means no limit, not no prefetch."
+    )
     return at_flag(system, worker, name, detail, severity=None if multiplier else ERROR)
 
 
 @rule(NOTE, each=_workers, fix="Delete the flag, and set worker_prefetch_multiplier = 1.")
 def stale_fair_flag(system: System, worker: Command) -> Hit | None:
     """-O fair has been the default since Celery 4, and does not stop prefetching."""
-    return Hit(worker.place, "This worker has -O fair.") if worker.flags.get("optimization") == "fair" else None
+    return (
+        Hit(worker.place, "This worker has -O fair.") if worker.flags.get("optimization") == "fair" else None
+    )
 
 
 @rule(
@@ -73,7 +87,11 @@ def stale_fair_flag(system: System, worker: Command) -> Hit | None:
 )
 def concurrency_of_host(system: System, worker: Command) -> Hit | None:
     """A worker forks a process for each CPU of the host, whatever its container is allowed."""
-    if not worker.in_container or {"autoscale", "more"} & worker.flags.keys() or "concurrency" in worker.flags:
+    if (
+        not worker.in_container
+        or {"autoscale", "more"} & worker.flags.keys()
+        or "concurrency" in worker.flags
+    ):
         return None
     if system.setting("worker_concurrency") or system.setting("worker_pool", worker) != "prefork":
         return None
@@ -90,7 +108,13 @@ def rate_limit_per_worker(system: System) -> Hit | None:
     if not (limited := rate_limited(system)):
         return None
     counts = [
-        sum(one.replicas for one in _together(system, worker) if one.verb == "worker" and one.flags.get("Q", one.flags.get("queues")) == worker.flags.get("Q", worker.flags.get("queues")))
+        sum(
+            one.replicas
+            for one in _together(system, worker)
+            if one.verb == "worker"
+            and one.flags.get("Q", one.flags.get("queues"))
+            == worker.flags.get("Q", worker.flags.get("queues"))
+        )
         for worker in system.workers
     ]
     count = max([*counts, list((system.server.workers or {}).values()).count("Celery")])
@@ -119,7 +143,10 @@ def time_limit_not_enforced(system: System, worker: Command | None) -> Hit | Non
 def no_recycling(system: System, worker: Command | None) -> Hit | None:
     """A process keeps all the memory that it has ever used or leaked."""
     names = ("worker_max_tasks_per_child", "worker_max_memory_per_child")
-    if any(system.setting(name, worker) for name in names) or system.setting("worker_pool", worker) != "prefork":
+    if (
+        any(system.setting(name, worker) for name in names)
+        or system.setting("worker_pool", worker) != "prefork"
+    ):
         return None
     return at_setting(system, names[0], "Processes are never replaced.")
 
@@ -136,18 +163,26 @@ def several_beats(system: System, command: Command) -> Hit | None:
     scheduler = command.flags.get("scheduler") or command.flags.get("S") or system.setting("beat_scheduler")
     if "redbeat" in str(scheduler).lower():
         return None
-    beats = [one for one in _together(system, command) if one.runs_beat and one.flags.get("app") == command.flags.get("app")]
+    beats = [
+        one
+        for one in _together(system, command)
+        if one.runs_beat and one.flags.get("app") == command.flags.get("app")
+    ]
     if (count := sum(one.replicas for one in beats)) > 1:
         what = "A worker with -B" if command.verb == "worker" else "Beat"
         return Hit(command.place, f"{what} runs here, and this file starts {count} beats in all.")
     if command.verb == "worker":
-        return Hit(command.place, "This worker has -B, so a second copy of it is a second beat.", severity=WARNING)
+        return Hit(
+            command.place, "This worker has -B, so a second copy of it is a second beat.", severity=WARNING
+        )
     return None
 
 
 @rule(
     NOTE,
-    each=lambda system: [command for command in system.commands if command.runs_beat and command.in_container],
+    each=lambda system: [
+        command for command in system.commands if command.runs_beat and command.in_container
+    ],
     fix="Point --schedule at a volume.",
     potatoq="Keeps the last runs in the broker.",
 )
@@ -177,7 +212,11 @@ def logging_hijacked(system: System) -> Hit | None:
 )
 def gossip(system: System, worker: Command) -> Hit | None:
     """Every worker receives the heartbeats of every other, which grows with the square of their number."""
-    return None if {"without_gossip", "more"} & worker.flags.keys() else Hit(worker.place, "This worker gossips.")
+    return (
+        None
+        if {"without_gossip", "more"} & worker.flags.keys()
+        else Hit(worker.place, "This worker gossips.")
+    )
 
 
 @rule(
@@ -203,7 +242,11 @@ def stops_reconnecting(system: System) -> Hit | None:
     if not system.setting("broker_connection_retry"):
         return at_setting(system, "broker_connection_retry", "A worker does not try again.", severity=WARNING)
     tries = seconds(system.setting("broker_connection_max_retries"))
-    return at_setting(system, "broker_connection_max_retries", f"A worker tries {tries:g} times.") if tries else None
+    return (
+        at_setting(system, "broker_connection_max_retries", f"A worker tries {tries:g} times.")
+        if tries
+        else None
+    )
 
 
 @rule(NOTE, fix="Set worker_send_task_events = True, or start workers with -E.")
@@ -216,7 +259,9 @@ def events_off(system: System) -> Hit | None:
     return None
 
 
-@rule(NOTE, brokers=[Broker.RABBITMQ], fix="Move to quorum queues, with task_default_queue_type (Celery 5.5).")
+@rule(
+    NOTE, brokers=[Broker.RABBITMQ], fix="Move to quorum queues, with task_default_queue_type (Celery 5.5)."
+)
 def classic_queues(system: System) -> Hit | None:
     """A classic queue lives on one node, and is unavailable while that node is down."""
     if types := system.server.queue_types:
@@ -226,9 +271,11 @@ def classic_queues(system: System) -> Hit | None:
     return None if uses_quorum_queues(system) else at_setting(system, name, "Queues are declared as classic.")
 
 
-@rule(ERROR, fix="Set maxmemory-policy to noeviction, and keep caches on another Redis.", shown_by="full_redis")
+@rule(
+    ERROR, fix="Set maxmemory-policy to noeviction, and keep caches on another Redis.", shown_by="full_redis"
+)
 def redis_eviction(system: System) -> Hit | None:
-    """When Redis is full it deletes keys: whole queues under an allkeys policy, and results under a volatile one."""
+    """A full Redis deletes whole queues under an allkeys policy, and results under a volatile one."""
     policy, server = system.server.eviction_policy, system.server
     if policy in (None, "noeviction"):
         return None
@@ -248,9 +295,11 @@ def redis_persistence(system: System) -> Hit | None:
     potatoq="Puts overdue messages of its queues back.",
 )
 def stranded_messages(system: System) -> Hit | None:
-    """Messages that a worker took and never acknowledged are in no queue, and wait for someone to put them back."""
+    """Messages that a worker took and never acknowledged are in no queue until someone puts them back."""
     count = system.server.overdue
-    return Hit(NOWHERE, f"Redis has {counted(count, 'message')} past the visibility timeout.") if count else None
+    return (
+        Hit(NOWHERE, f"Redis has {counted(count, 'message')} past the visibility timeout.") if count else None
+    )
 
 
 @rule(
@@ -268,7 +317,11 @@ def held_etas(system: System, etas: list[float]) -> Hit | None:
     return Hit(NOWHERE, detail, "visibility_timeout") if count else None
 
 
-@rule(ERROR, fix="Correct the file, run the doctor on the project's version of Python, or exclude the file.", each=lambda system: system.unreadable.items())
+@rule(
+    ERROR,
+    fix="Correct the file, run the doctor on the project's version of Python, or exclude the file.",
+    each=lambda system: system.unreadable.items(),
+)
 def unreadable_file(system: System, problem: tuple[Place, str]) -> Hit | None:
     """The file was not audited."""
     return Hit(*problem)

@@ -10,6 +10,7 @@ from potatoq.app.conf_names import canonical, prefix_of, spellings
 from potatoq.app.conf_problems import is_addressed_to_us, meant_by
 from potatoq.app.options import option_meant_by
 from potatoq.app.settings import OLD_NAMES, SETTINGS
+from potatoq.app.task import Task as BaseTask
 from potatoq.doctor.facts import System, Task, seconds
 from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at, at_setting, rule
 from potatoq.doctor.values import Entry, Table
@@ -27,9 +28,31 @@ _REMOVED = {
     "worker_force_execv": "Celery 4 dropped it",
     "amqp_task_result_expires": "Celery 5 dropped the amqp backend",
 }
-_TASK_OPTIONS = ("max_retries", "default_retry_delay", "retry_backoff", "retry_backoff_max", "autoretry_for", "retry_jitter")
-_TRANSPORT_OPTIONS = ("visibility_timeout", "confirm_publish", "global_keyprefix", "queue_order_strategy", "priority_steps")
-_LIBRARIES = ("once", "redbeat_", "singleton_", "flower", "email_", "haystack_", "db_reuse_max", "beat_tz_aware")
+_TASK_OPTIONS = (
+    "max_retries",
+    "default_retry_delay",
+    "retry_backoff",
+    "retry_backoff_max",
+    "autoretry_for",
+    "retry_jitter",
+)
+_TRANSPORT_OPTIONS = (
+    "visibility_timeout",
+    "confirm_publish",
+    "global_keyprefix",
+    "queue_order_strategy",
+    "priority_steps",
+)
+_LIBRARIES = (
+    "once",
+    "redbeat_",
+    "singleton_",
+    "flower",
+    "email_",
+    "haystack_",
+    "db_reuse_max",
+    "beat_tz_aware",
+)
 # Celery reads these from the environment, so apps keep them under the same name.
 _VARIABLES = ("CELERY_BROKER_URL", "CELERY_CONFIG_MODULE", "CELERY_LOADER", "CELERY_APP")
 
@@ -68,7 +91,7 @@ def _right_name(system: System, name: str, beside: str) -> str:
     fix="Rename, move or delete the key. Once it takes effect, it may change how tasks run.",
 )
 def ignored_setting(system: System, subject: tuple[str, Entry, bool]) -> Hit | None:
-    """Celery ignores a key that it does not know without a word, so the default is in force."""
+    """Celery silently ignores a key that it does not know."""
     key, entry, is_transport_option = subject
     if is_transport_option:
         return _in_transport_options(system, key, entry)
@@ -82,7 +105,9 @@ def ignored_setting(system: System, subject: tuple[str, Entry, bool]) -> Hit | N
 
 
 def _stem(system: System, key: str) -> str:
-    return key.removeprefix(prefix_of(system.namespace)).lower().removeprefix("celery_").removeprefix("celeryd_")
+    return (
+        key.removeprefix(prefix_of(system.namespace)).lower().removeprefix("celery_").removeprefix("celeryd_")
+    )
 
 
 def _in_transport_options(system: System, key: str, entry: Entry) -> Hit | None:
@@ -101,7 +126,11 @@ def _old_name(system: System, key: str, name: str, entry: Entry) -> Hit | None:
     current = next((layer.entries[keys[0]] for layer in system.layers if keys[0] in layer.entries), None)
     if current and current.value == entry.value:
         return None
-    fate = f"{keys[0]} overrides it" if current else "under a namespace, Celery ignores it before 5.7 and obeys it from 5.7"
+    fate = (
+        f"{keys[0]} overrides it"
+        if current
+        else "under a namespace, Celery ignores it before 5.7 and obeys it from 5.7"
+    )
     severity = WARNING if current or key in keys else ERROR
     detail = f"{key} is the pre-4.0 name of {keys[0]}: {fate}."
     return at(entry, detail, key, severity=severity, fix=f"Rename it to {keys[0]}.")
@@ -124,15 +153,22 @@ def _misplaced(system: System, key: str, entry: Entry) -> Hit | None:
 
 def _misspelt(system: System, key: str, entry: Entry) -> Hit | None:
     meant = meant_by(key, system.namespace)
-    if meant is None or SETTINGS[meant].ours and system.is_on_celery:
+    if meant is None or (SETTINGS[meant].ours and system.is_on_celery):
         return None
     real = system.entry(meant)
-    if real and (real.value == entry.value or key in _VARIABLES):
+    if real and key in _VARIABLES:
         return None
     right = _right_name(system, meant, key)
     # Loaders such as dotenv may also have put it in the environment, where it works.
     severity = WARNING if key in _VARIABLES or not is_addressed_to_us(key, system.namespace) else None
-    return at(entry, f"{key} is not a setting. Did you mean {right}?", key, fix=f"Rename it to {right}.", severity=severity)
+    severity = NOTE if real and real.value == entry.value else severity
+    return at(
+        entry,
+        f"{key} is not a setting. Did you mean {right}?",
+        key,
+        fix=f"Rename it to {right}.",
+        severity=severity,
+    )
 
 
 @rule(NOTE, each=written, fix="Delete it, unless a library reads it.")
@@ -140,21 +176,34 @@ def unknown_setting(system: System, subject: Written) -> Hit | None:
     """Neither Celery nor this project's code reads the key."""
     key, entry = subject
     is_in_django = any("INSTALLED_APPS" in layer.entries for layer in system.layers)
-    if canonical(key, system.namespace) in SETTINGS or key in system.names_read or key.islower() and is_in_django:
+    if (
+        canonical(key, system.namespace) in SETTINGS
+        or key in system.names_read
+        or (key.islower()
+        and is_in_django)
+    ):
         return None
-    if _stem(system, key).startswith(_LIBRARIES) or meant_by(key, system.namespace) or _misplaced(system, key, entry):
+    if (
+        _stem(system, key).startswith(_LIBRARIES)
+        or meant_by(key, system.namespace)
+        or _misplaced(system, key, entry)
+    ):
         return None
     return None if _stem(system, key) in _TRANSPORT_OPTIONS else at(entry, f"{key} is not a setting.", key)
 
 
 @rule(NOTE, fix="Use the current names: `celery upgrade settings FILE` rewrites them.")
 def old_setting_names(system: System) -> Hit | None:
-    """Names from before Celery 4 are deprecated, and Celery refuses a source that mixes them with new ones."""
-    if system.namespace or not system.layers:
+    """Names from before Celery 4 are deprecated, and Celery refuses to mix them with new ones."""
+    if system.namespace or not system.source:
         return None
-    source = system.layers[-1].entries
+    source = system.source.entries
     old = [key for key in source if key in OLD_NAMES and OLD_NAMES[key] not in source]
-    new = [key for key in source if key in SETTINGS and SETTINGS[key].old not in source and not SETTINGS[key].ours]
+    new = [
+        key
+        for key in source
+        if key in SETTINGS and SETTINGS[key].old not in source and not SETTINGS[key].ours
+    ]
     if old and new and system.is_on_celery:
         return at(source[old[0]], f"{old[0]} is an old name, and {new[0]} a new one.", old[0], severity=ERROR)
     return at(source[old[0]], f"{old[0]} is now {OLD_NAMES[old[0]]}.", old[0]) if old else None
@@ -170,14 +219,24 @@ def ignored_task_option(system: System, subject: tuple[Task, str, Entry]) -> Hit
     task, option, entry = subject
     if option in task.inherited.entries or option in system.names_read:
         return None
-    meant = option_meant_by(option)
+    meant = option_meant_by(option, BaseTask)
     detail = f"{option} is not an option of {task.name}. Did you mean {meant}?"
     return at(entry, detail, option, fix=f"Rename it to {meant}.") if meant else None
 
 
 @rule(
     ERROR,
-    each=lambda system: [name for name in ("task_time_limit", "task_soft_time_limit", "worker_prefetch_multiplier", "worker_max_tasks_per_child", "result_expires") if system.entry(name)],
+    each=lambda system: [
+        name
+        for name in (
+            "task_time_limit",
+            "task_soft_time_limit",
+            "worker_prefetch_multiplier",
+            "worker_max_tasks_per_child",
+            "result_expires",
+        )
+        if system.entry(name)
+    ],
     fix="Convert it with int().",
     potatoq="Converts numbers that are given as text.",
 )
@@ -218,4 +277,8 @@ def schedule_timezone(system: System) -> Hit | None:
     ours, djangos = system.setting("timezone"), system.setting("TIME_ZONE")
     if ours and djangos and ours != djangos:
         return at_setting(system, "timezone", "timezone differs from Django's TIME_ZONE.")
-    return None if ours or djangos else Hit(crontabs[0].place, "No timezone is set, so hours are in UTC.", "timezone")
+    return (
+        None
+        if ours or djangos
+        else Hit(crontabs[0].place, "No timezone is set, so hours are in UTC.", "timezone")
+    )

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from potatoq.app.refusals import REFUSED_COMMANDS, refusal_of
 from potatoq.app.settings import INERT_TRANSPORT_OPTIONS, SETTINGS, Fate
-from potatoq.backends import lacks_backend
+from potatoq.backends import BACKEND_ALIASES
 from potatoq.brokers import DRIVERS
 from potatoq.doctor.facts import CELERY_DEFAULTS, Command, Import, System, Task, scheme_of
 from potatoq.doctor.rules.base import ERROR, NOTE, Hit, Part, at, at_option, at_setting, naming, rule, span
 from potatoq.doctor.rules.delivery import is_late
 from potatoq.doctor.rules.operations import at_flag, at_rate_limit, each_worker, rate_limited
 from potatoq.doctor.values import NOWHERE, Entry
-from potatoq.worker.options import POOLS
+from potatoq.worker.pools import POOLS
 
 change = partial(rule, NOTE, part=Part.CHANGE)
 blocker = partial(rule, ERROR, part=Part.BLOCKER)
@@ -26,8 +27,14 @@ def _chooses(system: System, task: Task, option: str) -> bool:
 @change(fix="Make them safe to repeat, or mark them with acks_late=False or --at-most-once.")
 def may_run_twice(system: System) -> Hit | None:
     """A task that is interrupted runs again, where Celery dropped it."""
-    tasks = system.tasks_where(lambda task: not is_late(system, task) and not _chooses(system, task, "acks_late"))
-    return at_setting(system, "task_acks_late", f"After a crash, {naming(system, tasks)} may run twice.") if tasks else None
+    tasks = system.tasks_where(
+        lambda task: not is_late(system, task) and not _chooses(system, task, "acks_late")
+    )
+    return (
+        at_setting(system, "task_acks_late", f"After a crash, {naming(system, tasks)} may run twice.")
+        if tasks
+        else None
+    )
 
 
 @change(fix="Delete acks_late=False wherever a task is safe to repeat.")
@@ -42,10 +49,18 @@ def at_most_once(system: System) -> Hit | None:
 def default_time_limit(system: System) -> Hit | None:
     """A task with no time limit gets one."""
     tasks = system.tasks_where(
-        lambda task: not (system.time_limit(task) or _chooses(system, task, "time_limit") or "time_limit" in task.own.entries)
-        and (system.time_limit(task, "soft_time_limit") or 0) < SETTINGS["task_time_limit"].default
+        lambda task: (
+            not (
+                system.time_limit(task)
+                or _chooses(system, task, "time_limit")
+                or "time_limit" in task.own.entries
+            )
+            and (system.time_limit(task, "soft_time_limit") or 0) < SETTINGS["task_time_limit"].default
+        )
     )
-    detail = tasks and f"A limit of {span(SETTINGS['task_time_limit'].default)} stops {naming(system, tasks)}."
+    detail = (
+        tasks and f"A limit of {span(SETTINGS['task_time_limit'].default)} stops {naming(system, tasks)}."
+    )
     return at_setting(system, "task_time_limit", detail) if detail else None
 
 
@@ -61,12 +76,8 @@ def global_rate_limit(system: System) -> Hit | None:
 def retries_back_off(system: System) -> Hit | None:
     """A retry with no delay of its own backs off, with jitter."""
     options = ("retry_backoff", "default_retry_delay", "retry_kwargs")
-    bare = {one.task for one in system.publishes if one.name.endswith(".retry()") and not (one.options.find("countdown") or one.options.find("eta"))}
-    tasks = [
-        task
-        for task in system.tasks
-        if (task in bare or system.declared(task, "autoretry_for")) and not any(system.declared(task, name) for name in options)
-    ]
+    retrying = filter(system.retries_by_options, system.tasks)
+    tasks = [task for task in retrying if not any(system.declared(task, name) for name in options)]
     detail = tasks and f"Retries of {naming(system, tasks)} no longer come every 3 minutes."
     return Hit(tasks[0].place, detail, "default_retry_delay") if detail else None
 
@@ -86,6 +97,15 @@ def _inert(system: System) -> Iterator[tuple[str, Entry, str]]:
             yield option, entry, reason
 
 
+@change(fix="To keep it, set worker_max_tasks_per_child = None.")
+def recycled_processes(system: System) -> Hit | None:
+    """What a process has loaded or cached is lost when it is replaced."""
+    name = "worker_max_tasks_per_child"
+    if system.entry(name) or any(system.setting(name, worker) for worker in system.each_worker):
+        return None
+    return at_setting(system, name, f"A process is replaced after {SETTINGS[name].default:,} tasks.")
+
+
 @change(each=_inert, fix="Delete it when the last Celery process is gone.")
 def setting_without_effect(system: System, subject: tuple[str, Entry, str]) -> Hit | None:
     """Potatoq accepts the setting, and has no use for it."""
@@ -100,7 +120,7 @@ def mixed_workers(system: System) -> Hit | None:
     return Hit(NOWHERE, "Celery and Potatoq workers share this broker.") if len(kinds) > 1 else None
 
 
-@blocker(fix=f"Move to one of {', '.join(f'{name}://' for name in DRIVERS if name.isalpha())}.")
+@blocker(fix=f"Move to one of {', '.join(f'{name}://' for name in DRIVERS if name.isalpha() and name != 'memory')}.")
 def unsupported_broker(system: System) -> Hit | None:
     """Potatoq has no driver for this broker."""
     scheme = system.broker_scheme
@@ -113,7 +133,12 @@ def unsupported_broker(system: System) -> Hit | None:
 def unsupported_backend(system: System) -> Hit | None:
     """Potatoq has no such result backend."""
     entry = system.entry("result_backend")
-    if not (entry and entry.value) or not lacks_backend(scheme := scheme_of(entry, "result_backend")):
+    if not (entry and entry.value):
+        return None
+    scheme = scheme_of(entry, "result_backend")
+    name, _, inner = scheme.partition("+")
+    # A dotted path or a name such as django-db belongs to a package that the app installs.
+    if not name.isalnum() or (name in BACKEND_ALIASES and (name != "cache" or inner in ("", "memory"))):
         return None
     return at(entry, f"The backend is {scheme}.", "result_backend")
 
@@ -130,15 +155,20 @@ def unsupported_import(system: System, imported: Import) -> Hit | None:
     """The import fails under Potatoq, which lacks this part of Celery."""
     if system.support.has_import(imported.module, imported.name):
         return None
-    return Hit(imported.place, f"This imports {'.'.join(filter(None, imported[:2]))}.")
+    name = ".".join(filter(None, (imported.module, imported.name)))
+    return Hit(imported.place, f"This imports {name}.", fix=refusal_of(name))
 
 
-@blocker(each=lambda system: system.commands, fix="Run workers under systemd or another supervisor, and see docs/cli.md.")
+@blocker(
+    each=lambda system: system.commands,
+    fix="See docs/cli.md for the commands.",
+)
 def unsupported_command(system: System, command: Command) -> Hit | None:
     """Potatoq has no such subcommand."""
-    # Flower runs on Celery, beside any kind of worker.
+    # The flower package brings its own command.
     is_there = command.verb in system.support.commands or command.verb == "flower"
-    return None if is_there else Hit(command.place, f"This runs `celery {command.verb}`.")
+    advice = REFUSED_COMMANDS.get(command.verb)
+    return None if is_there else Hit(command.place, f"This runs `celery {command.verb}`.", fix=advice)
 
 
 def _refused(system: System) -> Iterator[Hit]:

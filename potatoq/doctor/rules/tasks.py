@@ -30,7 +30,11 @@ def _has_backend(system: System) -> bool:
 def no_time_limit(system: System) -> Hit | None:
     """A task that hangs keeps its slot for ever."""
     endless = system.tasks_where(lambda task: not system.time_limit(task))
-    return at_setting(system, "task_time_limit", f"There is none for {naming(system, endless)}.") if endless else None
+    return (
+        at_setting(system, "task_time_limit", f"Time is unlimited for {naming(system, endless)}.")
+        if endless
+        else None
+    )
 
 
 @rule(
@@ -57,16 +61,25 @@ def retry_without_backoff(system: System) -> Hit | None:
     fixed = [
         task
         for task in system.tasks
-        if system.declared(task, "autoretry_for") and not (system.declared(task, "retry_backoff") or Entry(False)).value
+        if system.declared(task, "autoretry_for")
+        and not (system.declared(task, "retry_backoff") or Entry(False)).value
     ]
-    return Hit(fixed[0].place, f"There is no backoff for {naming(system, fixed)}.", "retry_backoff") if fixed else None
+    return (
+        Hit(fixed[0].place, f"There is no backoff for {naming(system, fixed)}.", "retry_backoff")
+        if fixed
+        else None
+    )
 
 
 @rule(NOTE, each=_tasks, fix="Give max_retries a number.")
 def endless_retry(system: System, task: Task) -> Hit | None:
     """A task that can never succeed is retried for ever."""
     entry = task.own.entries.get("max_retries")
-    return at(entry, f"max_retries of {task.name} is None.", "max_retries") if entry and entry.value is None else None
+    return (
+        at(entry, f"max_retries of {task.name} is None.", "max_retries")
+        if entry and entry.value is None
+        else None
+    )
 
 
 @rule(
@@ -77,7 +90,9 @@ def endless_retry(system: System, task: Task) -> Hit | None:
 def deduplication_without_effect(system: System) -> Hit | None:
     """Celery skips a redelivered task only with late ack and a persistent result backend."""
     name = "worker_deduplicate_successful_tasks"
-    if not system.setting(name) or (system.setting("result_backend") and system.tasks_where(lambda task: is_late(system, task))):
+    if not system.setting(name) or (
+        system.setting("result_backend") and system.tasks_where(lambda task: is_late(system, task))
+    ):
         return None
     return at_setting(system, name, f"{name} is on without them.")
 
@@ -98,14 +113,16 @@ def priority_without_effect(system: System) -> Hit | None:
     used = next(_priorities(system), None)
     if not used or system.setting("task_queue_max_priority") or uses_quorum_queues(system):
         return None
-    return None if any(queue_arguments(system, "x-max-priority")) else at(used, "No queue has it.", "priority")
+    return (
+        None if any(queue_arguments(system, "x-max-priority")) else at(used, "No queue has it.", "priority")
+    )
 
 
 @rule(
     NOTE,
     brokers=[Broker.REDIS],
     fix="Check that low numbers are the urgent ones, and list all ten as priority_steps.",
-    potatoq="Keeps Celery's meaning for `Celery(...)`. `Potatoq(...)` runs higher numbers first on every broker.",
+    potatoq="Keeps this for `Celery(...)`. `Potatoq(...)` runs higher numbers first on every broker.",
 )
 def coarse_priority(system: System) -> Hit | None:
     """On Redis 0 is the highest priority, and ten priorities share four steps."""
@@ -124,7 +141,11 @@ def single_queue(system: System) -> Hit | None:
     options = [*(publish.options for publish in system.publishes), *(task.own for task in system.tasks)]
     if len(system.tasks) < 10 or any(table.find("queue") for table in options):
         return None
-    if system.setting("task_routes") or system.setting("task_queues") or any("queue" in task.inherited.entries for task in system.tasks):
+    if (
+        system.setting("task_routes")
+        or system.setting("task_queues")
+        or any("queue" in task.inherited.entries for task in system.tasks)
+    ):
         return None
     return at_setting(system, "task_routes", f"All {len(system.tasks)} tasks go to one queue.")
 
@@ -140,7 +161,12 @@ def results_never_expire(system: System) -> Hit | None:
 @rule(NOTE, fix="Set task_ignore_result, and ignore_result=False on the tasks whose results are read.")
 def unread_results(system: System) -> Hit | None:
     """Every task writes a result, which costs a round trip and the backend's memory."""
-    if not (system.tasks and _has_backend(system)) or system.waits or _chords(system) or "AsyncResult" in system.names_read:
+    if (
+        not (system.tasks and _has_backend(system))
+        or system.waits
+        or _chords(system)
+        or "AsyncResult" in system.names_read
+    ):
         return None
     stored = system.tasks_where(lambda task: not system.option(task, "ignore_result"))
     detail = stored and f"No code here reads the results of {naming(system, stored)}."
@@ -157,20 +183,29 @@ def get_on_ignored_result(system: System, wait: Wait) -> Hit | None:
 
 @rule(ERROR, each=lambda system: system.waits, fix="Use a chain or a chord.")
 def get_inside_task(system: System, wait: Wait) -> Hit | None:
-    """Waiting for a result inside a task raises RuntimeError, or deadlocks a full pool if that guard is off."""
+    """Waiting for a result in a task raises RuntimeError, or with that guard off deadlocks a full pool."""
     if wait.waiter is None:
         return None
-    return Hit(wait.place, f"{wait.waiter.name} waits for a result.", severity=WARNING if wait.is_allowed else None)
+    return Hit(
+        wait.place, f"{wait.waiter.name} waits for a result.", severity=WARNING if wait.is_allowed else None
+    )
 
 
-@rule(WARNING, each=_chords, fix="Use a result backend that counts a chord's parts, such as Redis.", potatoq="Counts the parts on every backend, and never polls.")
+@rule(
+    WARNING,
+    each=_chords,
+    fix="Use a result backend that counts a chord's parts, such as Redis.",
+    potatoq="Counts the parts on every backend, and never polls.",
+)
 def chord_without_counter(system: System, chord: Construct) -> Hit | None:
     """A chord fails without a result backend or with rpc://, and polls every second with a SQL database."""
     backend = system.setting("result_backend")
     if not backend:
         return Hit(chord.place, "No file sets result_backend.", "result_backend")
     if str(backend).startswith(("rpc", "db+")):
-        return Hit(chord.place, f"The backend is {'rpc' if backend.startswith('rpc') else 'SQL'}.", "result_backend")
+        return Hit(
+            chord.place, f"The backend is {'rpc' if backend.startswith('rpc') else 'SQL'}.", "result_backend"
+        )
     return None
 
 
@@ -197,14 +232,23 @@ def crontab_without_minute(system: System, crontab: Construct) -> Hit | None:
 )
 def publish_in_transaction(system: System, publish: Publish) -> Hit | None:
     """The task can start before the commit and miss its rows, and it runs even after a rollback."""
-    return Hit(publish.place, f"{publish.name} is under {publish.transaction}.") if publish.transaction else None
+    return (
+        Hit(publish.place, f"{publish.name} is under {publish.transaction}.") if publish.transaction else None
+    )
 
 
-@rule(NOTE, fix="Give each task a name=, starting with the one that it has now.", potatoq="Dead-letters a message for an unknown task, and `potatoq check` finds it before a deploy.", shown_by="unknown_task")
+@rule(
+    NOTE,
+    fix="Give each task a name=, starting with the one that it has now.",
+    potatoq="Dead-letters a message for an unknown task, and `potatoq check` finds it before a deploy.",
+    shown_by="unknown_task",
+)
 def unnamed_task(system: System) -> Hit | None:
     """Moving or renaming the function renames the task, and messages with the old name are dropped."""
     unnamed = [task for task in system.tasks if not (task.own.find("name") or task.inherited.find("name"))]
-    return Hit(unnamed[0].place, f"There is no name= on {naming(system, unnamed)}.", "name") if unnamed else None
+    return (
+        Hit(unnamed[0].place, f"There is no name= on {naming(system, unnamed)}.", "name") if unnamed else None
+    )
 
 
 @rule(WARNING, each=_tasks, fix="Give one of them another name.")
