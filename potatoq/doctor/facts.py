@@ -182,7 +182,9 @@ class System:
 
     def retries_by_options(self, task: Task) -> bool:
         """Tell whether a task has a retry whose delay is left to the task's options."""
-        retries = (one.options for one in self.publishes if one.task is task and one.name.endswith(".retry()"))
+        retries = (
+            one.options for one in self.publishes if one.task is task and one.name.endswith(".retry()")
+        )
         is_bare = any(not (options.find("countdown") or options.find("eta")) for options in retries)
         return is_bare or bool(self.declared(task, "autoretry_for"))
 

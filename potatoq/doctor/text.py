@@ -34,7 +34,11 @@ def render(audit: Audit, everything: bool, next_command: str) -> Iterator[str]:
     if unresolved := [f"{_where(place)}{message}." for message, place in audit.unresolved]:
         yield from _section("Could not tell", _listed(unresolved, limit and 5, "  "))
     silenced = f" ({counted(audit.silenced, 'finding')} silenced)" if audit.silenced else ""
-    yield from ("", style("\n".join(_wrap(f"Verdict: {verdict(audit)}{silenced}")), bold=True), f"Next: {_safe(next_command)}")
+    yield from (
+        "",
+        style("\n".join(_wrap(f"Verdict: {verdict(audit)}{silenced}")), bold=True),
+        f"Next: {_safe(next_command)}",
+    )
 
 
 def _heading(system: System) -> Iterator[str]:

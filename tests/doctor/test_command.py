@@ -1,4 +1,5 @@
 """Formats, exit codes, silencing and bad input."""
+# ruff: noqa: E501
 
 import ast
 import json
@@ -49,7 +50,10 @@ def test_nothing_in_a_project_is_run(doctor):
 def test_json_has_the_promised_keys_and_the_worst_risk_first(doctor):
     findings = doctor.write({"celeryconfig.py": CONFIG}).report()["findings"]
     (ignored,) = [finding for finding in findings if finding["rule"] == "ignored-setting"]
-    assert ignored.items() >= {"severity": "error", "setting": "task_ack_late", "file": "celeryconfig.py", "line": 4}.items()
+    assert (
+        ignored.items()
+        >= {"severity": "error", "setting": "task_ack_late", "file": "celeryconfig.py", "line": 4}.items()
+    )
     assert "task_acks_late" in ignored["message"] and ignored["fix"] == "Rename it to task_acks_late."
     severities = [finding["severity"] for finding in findings if finding["part"] == "risk"]
     assert severities == sorted(severities, key=["error", "warning", "note"].index)
@@ -59,7 +63,9 @@ def test_sarif_has_a_rule_and_a_location_for_each_result(doctor):
     sarif = json.loads(doctor.write({"my app/celeryconfig.py": CONFIG}).run("--format", "sarif").stdout)
     (run,) = sarif["runs"]
     assert sarif["version"] == "2.1.0"
-    assert {result["ruleId"] for result in run["results"]} == {rule["id"] for rule in run["tool"]["driver"]["rules"]}
+    assert {result["ruleId"] for result in run["results"]} == {
+        rule["id"] for rule in run["tool"]["driver"]["rules"]
+    }
     (pickle,) = [result for result in run["results"] if result["ruleId"] == "pickle-accepted"]
     location = {"artifactLocation": {"uri": "my%20app/celeryconfig.py"}, "region": {"startLine": 5}}
     assert (pickle["level"], pickle["locations"]) == ("error", [{"physicalLocation": location}])
@@ -120,7 +126,11 @@ def test_pyproject_silences_rules_and_excludes_files(doctor):
 
 @pytest.mark.parametrize(
     ("table", "advice"),
-    [("ignore = ['erly-ack']", "Did you mean early-ack?"), ("ignore = 'a'", "a list of strings"), ("=", "line 2")],
+    [
+        ("ignore = ['erly-ack']", "Did you mean early-ack?"),
+        ("ignore = 'a'", "a list of strings"),
+        ("=", "line 2"),
+    ],
 )
 def test_a_mistake_in_pyproject_is_named(doctor, table, advice):
     result = doctor.write({"pyproject.toml": f"[tool.potatoq.doctor]\n{table}"}).run()
@@ -130,7 +140,9 @@ def test_a_mistake_in_pyproject_is_named(doctor, table, advice):
 @pytest.mark.parametrize("form", ["text", "json", "sarif"])
 @pytest.mark.parametrize("url", ["redis://:hunter2@a", "sqs://key:hunter2@", "user:hunter2@a", "a:hunter2"])
 def test_no_format_shows_a_secret(doctor, form, url):
-    config = f"broker_url = result_backend = {url!r}\nredis_pasword = 'hunter2'\nsecurity_key_password = 'hunter2'"
+    config = (
+        f"broker_url = result_backend = {url!r}\nredis_pasword = 'hunter2'\nsecurity_key_password = 'hunter2'"
+    )
     output = doctor.write({"celeryconfig.py": config}).run("--all", "--format", form).output
     assert "redis_password" in output and "hunter2" not in output
 
@@ -161,7 +173,12 @@ def test_a_file_as_people_save_it_gives_the_same_report(doctor, saved):
         ("tasks.py", "import celery\n\ndef broken(:\n", "tasks.py:3", "Syntax error"),
         ("tasks.py", b"import celery\n\0", "tasks.py:1", "null bytes"),
         ("tasks.py", b"import celery\n" + b"#" * MAX_BYTES, "tasks.py:None", "larger than 2 MiB"),
-        ("tasks.py", "import celery\ncelery.Celery()\nx = " + "+".join("1" * 2000), "tasks.py:1", "too deeply"),
+        (
+            "tasks.py",
+            "import celery\ncelery.Celery()\nx = " + "+".join("1" * 2000),
+            "tasks.py:1",
+            "too deeply",
+        ),
         ("compose.yml", "a: celery\n b: [\n", "compose.yml:2", "not valid YAML"),
     ],
     ids=["syntax", "binary", "huge", "deep", "yaml"],
@@ -173,7 +190,9 @@ def test_a_broken_file_is_reported_and_the_others_are_still_audited(doctor, name
     assert doctor.findings("pickle-accepted")
 
 
-@pytest.mark.parametrize("files", [{}, {"celeryconfig.py": ""}, {"a.py": "timezone = 'UTC'  # not for celery"}])
+@pytest.mark.parametrize(
+    "files", [{}, {"celeryconfig.py": ""}, {"a.py": "timezone = 'UTC'  # not for celery"}]
+)
 def test_a_path_without_configuration_never_reads_as_healthy(doctor, files):
     result = doctor.write(files).run()
     assert result.exit_code == 1 and "Verdict: No Celery configuration was found" in result.stdout
@@ -184,7 +203,9 @@ def test_a_path_without_configuration_never_reads_as_healthy(doctor, files):
 def test_circles_and_explosions_end(doctor):
     doubling = "x = 'ab'\ny = [1]\nz = 9\n" + "x += x\ny += y\nz *= z\n" * 60
     config = f"from other import *\nfrom other import a\n{doubling}def f(): return f()\nw = f()\nv = 9**9**9\n{CONFIG}"
-    doctor.write({"celeryconfig.py": config, "other.py": "from celeryconfig import *\nfrom celeryconfig import a"})
+    doctor.write(
+        {"celeryconfig.py": config, "other.py": "from celeryconfig import *\nfrom celeryconfig import a"}
+    )
     assert doctor.findings("pickle-accepted")
 
 
@@ -197,8 +218,37 @@ def test_the_pre_commit_hook_fails_on_an_error(doctor, processes):
 
 
 _ODD_VALUES = st.sampled_from(
-    "None 0 -1 1e999 True '' 'a' '60' b'a' [] [1] [[]] {} {1:2} {'*':1} {'*':{'acks_late':[]}} x x() x.y int job "
-    "{'visibility_timeout':x} {'visibility_timeout':'a'} {**x} timedelta(days=1) 10**400 (lambda:1) app Celery".split()
+    [
+        "None",
+        "0",
+        "-1",
+        "1e999",
+        "True",
+        "''",
+        "'a'",
+        "'60'",
+        "b'a'",
+        "[]",
+        "[1]",
+        "[[]]",
+        "{}",
+        "{1:2}",
+        "{'*':1}",
+        "{'*':{'acks_late':[]}}",
+        "x",
+        "x()",
+        "x.y",
+        "int",
+        "job",
+        "{'visibility_timeout':x}",
+        "{'visibility_timeout':'a'}",
+        "{**x}",
+        "timedelta(days=1)",
+        "10**400",
+        "(lambda:1)",
+        "app",
+        "Celery",
+    ]
 )
 _NAMES = re.findall(r'"((?:task|worker|broker|result|beat|accept)_\w+)"', "".join(
     path.read_text() for path in sorted((ROOT / "potatoq/doctor").rglob("*.py"))

@@ -1,4 +1,5 @@
 """An imported app, and real brokers."""
+# ruff: noqa: E501
 
 import json
 import time
@@ -42,7 +43,10 @@ def test_an_imported_app_is_judged_by_its_real_settings_and_tasks(processes):
     assert "off for shop.job." in found["late-ack-without-reject"]["message"]
     assert "shop.job is 2 hours" in found["time-limit-beyond-visibility-timeout"]["message"]
     assert "Did you mean rate_limit?" in found["ignored-task-option"]["message"]
-    assert (found["ignored-setting"]["file"], found["ignored-setting"]["setting"]) == ("shop.py", "task_time_limt")
+    assert (found["ignored-setting"]["file"], found["ignored-setting"]["setting"]) == (
+        "shop.py",
+        "task_time_limt",
+    )
 
 
 def test_redis_is_asked_for_its_eviction_and_persistence(doctor, own_redis):
@@ -72,25 +76,35 @@ def test_the_probe_sees_what_celery_holds_and_who_the_workers_are_and_changes_no
         client.send_task("job", countdown=7200)
     until(lambda: redis_client.hlen("shop:unacked") == 2)
     processes.potatoq("-A", "shop", "worker", "-c", "1", "-n", "new@a", "-Q", "other")
-    until(lambda: doctor.report("--broker", redis_url)["workers"] == {"old@a": "Celery", "new@a": "Potatoq"}, 60)
+    until(
+        lambda: doctor.report("--broker", redis_url)["workers"] == {"old@a": "Celery", "new@a": "Potatoq"}, 60
+    )
     assert doctor.findings("mixed-workers", "--broker", redis_url)
 
     for process in processes.started:
         process.kill()
     redis_client.zadd("shop:unacked_index", {redis_client.hkeys("shop:unacked")[0]: time.time() - 4000})
-    before = {key: redis_client.dump(key) for key in redis_client.keys()}
+    before = {key: redis_client.dump(key) for key in redis_client.scan_iter()}
     found = rules(doctor.report("--broker", redis_url))
     assert "hold 1 task due" in found["held-etas"]["message"]
     assert "has 1 message past" in found["stranded-messages"]["message"]
-    assert {key: redis_client.dump(key) for key in redis_client.keys()} == before
+    assert {key: redis_client.dump(key) for key in redis_client.scan_iter()} == before
 
 
 def test_rabbitmq_tells_its_queue_types_and_a_queues_consumer_timeout(doctor, rabbitmq_server, rabbitmq_url):
-    doctor.write({"celeryconfig.py": "task_acks_late = True\ntask_time_limit = 600\ntask_default_queue_type = 'quorum'"})
+    doctor.write(
+        {
+            "celeryconfig.py": "task_acks_late = True\ntask_time_limit = 600\ntask_default_queue_type = 'quorum'"
+        }
+    )
     with Connection(rabbitmq_url) as connection:
         arguments = {"x-consumer-timeout": 300_000}
         connection.default_channel.queue_declare("mail", durable=True, auto_delete=False, arguments=arguments)
-    found = rules(doctor.report("--broker", rabbitmq_url, "--management-url", f"http://{HOST}:{rabbitmq_server._http_port}"))
+    found = rules(
+        doctor.report(
+            "--broker", rabbitmq_url, "--management-url", f"http://{HOST}:{rabbitmq_server._http_port}"
+        )
+    )
     assert "These are classic: mail." in found["classic-queues"]["message"]
     assert "consumer_timeout is 5 minutes" in found["beyond-consumer-timeout"]["message"]
 

@@ -1,4 +1,5 @@
 """Configuration as real projects write it."""
+# ruff: noqa: E501
 
 import pytest
 
@@ -56,7 +57,9 @@ Celery().conf.update(web.config)""",
 @pytest.mark.parametrize("code", WAYS_TO_CONFIGURE.values(), ids=WAYS_TO_CONFIGURE)
 def test_a_setting_is_found_however_it_is_written(doctor, code):
     source = f"from celery import Celery, Task\nfrom flask import Flask\n{code}\n"
-    line = max(number for number, text in enumerate(source.splitlines(), 1) if "accept_content" in text.lower())
+    line = max(
+        number for number, text in enumerate(source.splitlines(), 1) if "accept_content" in text.lower()
+    )
     assert doctor.write({"shop.py": source}).places("pickle-accepted") == [f"shop.py:{line}"]
 
 
@@ -69,7 +72,10 @@ def test_django_settings_follow_star_imports_and_production_wins_unless_another_
 
 
 def test_settings_for_a_subprocess_are_not_taken_for_the_apps(doctor):
-    helper = {"proj/tool/settings.py": "DEBUG = 1", "run.py": "env['DJANGO_SETTINGS_MODULE'] = 'proj.tool.settings'"}
+    helper = {
+        "proj/tool/settings.py": "DEBUG = 1",
+        "run.py": "env['DJANGO_SETTINGS_MODULE'] = 'proj.tool.settings'",
+    }
     assert doctor.write(DJANGO | helper).places("early-ack") == ["proj/settings/base.py:2"]
 
 
@@ -184,7 +190,11 @@ def test_the_broker_is_known_from_the_start_of_its_url(doctor, url):
 def test_no_rule_for_one_broker_fires_while_the_broker_is_unknown(doctor):
     doctor.write({"celeryconfig.py": "task_acks_late = True\ntask_time_limit = 7200"})
     rules = {finding["rule"] for finding in doctor.report()["findings"]}
-    assert not rules & {"time-limit-beyond-visibility-timeout", "beyond-consumer-timeout", "unconfirmed-publish"}
+    assert not rules & {
+        "time-limit-beyond-visibility-timeout",
+        "beyond-consumer-timeout",
+        "unconfirmed-publish",
+    }
     assert "The broker depends on $CELERY_BROKER_URL" in doctor.unresolved()
 
 
@@ -201,7 +211,9 @@ def test_a_countdown_is_followed_through_imports_settings_and_local_names(doctor
         """,
     }
     (finding,) = doctor.write(files).findings("countdown-beyond-visibility-timeout")
-    assert finding["message"].startswith("The countdown of tasks.remind.apply_async() is 3 hours, and the timeout is 1 hour.")
+    assert finding["message"].startswith(
+        "The countdown of tasks.remind.apply_async() is 3 hours, and the timeout is 1 hour."
+    )
     assert doctor.places("publish-in-transaction") == ["proj/views.py:5"]
 
 
@@ -213,9 +225,16 @@ def test_each_app_of_a_repository_is_judged_by_its_own_settings(doctor):
 
 
 def test_a_consumer_timeout_in_the_projects_rabbitmq_conf_counts(doctor):
-    doctor.write({"celeryconfig.py": "broker_url = 'amqp://a'\ntask_acks_late = True\ntask_time_limit = 7200"})
-    assert doctor.write({"rabbitmq.conf": "consumer_timeout = 86400000"}).findings("beyond-consumer-timeout") == []
-    (finding,) = doctor.write({"rabbitmq.conf": "consumer_timeout = 60000"}).findings("beyond-consumer-timeout")
+    doctor.write(
+        {"celeryconfig.py": "broker_url = 'amqp://a'\ntask_acks_late = True\ntask_time_limit = 7200"}
+    )
+    assert (
+        doctor.write({"rabbitmq.conf": "consumer_timeout = 86400000"}).findings("beyond-consumer-timeout")
+        == []
+    )
+    (finding,) = doctor.write({"rabbitmq.conf": "consumer_timeout = 60000"}).findings(
+        "beyond-consumer-timeout"
+    )
     assert finding["severity"] == "error"
 
 

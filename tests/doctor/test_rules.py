@@ -165,7 +165,9 @@ def test_a_rule_fires_on_its_hazard_and_not_on_a_near_miss(doctor, case):
     }
     assert doctor.write(files).findings(case.rule)
 
-    report = doctor.write({name: text.replace(case.hazard, case.remedy) for name, text in files.items()}).report()
+    report = doctor.write(
+        {name: text.replace(case.hazard, case.remedy) for name, text in files.items()}
+    ).report()
     assert not {case.rule, "unreadable-file"} & {finding["rule"] for finding in report["findings"]}
 
 
@@ -201,4 +203,6 @@ def test_a_well_tuned_configuration_has_no_risk_above_a_note(doctor, url):
 
 def test_an_app_that_is_on_potatoq_hears_only_of_the_risks_that_remain(doctor):
     app = "from potatoq import Potatoq\napp = Potatoq(broker='redis://a', task_always_eager=True)"
-    assert [finding["rule"] for finding in doctor.write({"shop.py": app}).report()["findings"]] == ["always-eager"]
+    assert [finding["rule"] for finding in doctor.write({"shop.py": app}).report()["findings"]] == [
+        "always-eager"
+    ]

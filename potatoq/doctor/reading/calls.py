@@ -164,4 +164,3 @@ def _configures(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute | ast.Subscript):
         return isinstance(node.ctx, ast.Store) and dotted(node.value).endswith(".conf")
     return False
-

@@ -20,8 +20,15 @@ _VERBS = {
 _PROGRAM = re.compile(r"(.*[/=])?(celery|\$\{?CELERY(_BIN)?\}?)")
 _WORD = re.compile(r"&&|[;|]|[^\s\"'\[\];|]+")
 _LONG_NAMES = {
-    "A": "app", "b": "broker", "c": "concurrency", "P": "pool", "B": "beat", "O": "optimization",
-    "E": "send_task_events", "events": "send_task_events", "task_events": "send_task_events",
+    "A": "app",
+    "b": "broker",
+    "c": "concurrency",
+    "P": "pool",
+    "B": "beat",
+    "O": "optimization",
+    "E": "send_task_events",
+    "events": "send_task_events",
+    "task_events": "send_task_events",
 }
 _FROM_ENVIRONMENT = re.compile(r"\bCELERY_WORKER_(\w+)[\"']?[=:] *[\"']?([^\s\"']+)")
 _CONSUMER_TIMEOUT = re.compile(rb"^[^#\n]*\bconsumer_timeout[ =,]+(\d+)", re.MULTILINE)

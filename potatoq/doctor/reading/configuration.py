@@ -141,7 +141,7 @@ def _bare_settings(project: Project, support: Support) -> dict[App, System]:
     return {app: _system(project, app, support)}
 
 
-def _likeliest_settings(project: Project) -> Any:
+def _likeliest_settings(project: Project) -> Table | None:
     """Return the module, class or dict that holds the most settings, or None if none holds any."""
     paths = [path for path in project.python if path in project.files.named or _may_hold_settings(path)]
     modules = [project.module(path) for path in paths]

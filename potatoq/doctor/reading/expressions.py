@@ -93,7 +93,9 @@ class Evaluator:
             return self._noting(owner.entries[key])
         if isinstance(owner, Symbol) and owner.dotted == "os.environ":
             return Unknown(f"${key}" if isinstance(key, str) else "the environment")
-        is_generic = isinstance(owner, Class) or (isinstance(owner, Symbol) and owner.dotted.endswith(("Celery", "Task")))
+        is_generic = isinstance(owner, Class) or (
+            isinstance(owner, Symbol) and owner.dotted.endswith(("Celery", "Task"))
+        )
         return owner if is_generic else Unknown(dotted(node.value) or "code")
 
     def _list(self, node: ast.List | ast.Tuple | ast.Set) -> Any:

@@ -17,12 +17,22 @@ MAX_BYTES = 2 * 2**20
 
 # Parsing is what takes the time, so a file with none of these words is parsed only if another needs it.
 _SIGNS = (
-    *(b"celery", b"billiard", b"potatoq", b"broker_url", b"acks_late", b"django_settings_module", b"atomic_requests"),
+    *(
+        b"celery",
+        b"billiard",
+        b"potatoq",
+        b"broker_url",
+        b"acks_late",
+        b"django_settings_module",
+        b"atomic_requests",
+    ),
     *(
         b".delay(",
         b"apply_async",
         b"send_task",
-        b".task(", b".task\n", b".task\r",
+        b".task(",
+        b".task\n",
+        b".task\r",
         b"shared_task",
         b"consumer_timeout",
         b"installed_apps",

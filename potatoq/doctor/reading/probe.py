@@ -64,9 +64,6 @@ def _known(value: Any) -> Any:
     return value if isinstance(value, SCALARS) else None
 
 
-
-
-
 def _ask_redis(config: BrokerConfig, system: System) -> None:
     store, server = Store(config), system.server
     entries, index = (

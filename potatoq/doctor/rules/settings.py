@@ -175,21 +175,13 @@ def _misspelt(system: System, key: str, entry: Entry) -> Hit | None:
 def unknown_setting(system: System, subject: Written) -> Hit | None:
     """Neither Celery nor this project's code reads the key."""
     key, entry = subject
-    is_in_django = any("INSTALLED_APPS" in layer.entries for layer in system.layers)
-    if (
-        canonical(key, system.namespace) in SETTINGS
-        or key in system.names_read
-        or (key.islower()
-        and is_in_django)
-    ):
+    stem = _stem(system, key)
+    is_known = canonical(key, system.namespace) in SETTINGS or key in system.names_read
+    is_helper = key.islower() and not key.startswith(("task_", "worker_", "broker_", "result_", "beat_"))
+    if is_known or is_helper or stem.startswith(_LIBRARIES) or stem in _TRANSPORT_OPTIONS:
         return None
-    if (
-        _stem(system, key).startswith(_LIBRARIES)
-        or meant_by(key, system.namespace)
-        or _misplaced(system, key, entry)
-    ):
-        return None
-    return None if _stem(system, key) in _TRANSPORT_OPTIONS else at(entry, f"{key} is not a setting.", key)
+    is_ignored_setting = meant_by(key, system.namespace) or _misplaced(system, key, entry)
+    return None if is_ignored_setting else at(entry, f"{key} is not a setting.", key)
 
 
 @rule(NOTE, fix="Use the current names: `celery upgrade settings FILE` rewrites them.")

@@ -120,7 +120,7 @@ def mixed_workers(system: System) -> Hit | None:
     return Hit(NOWHERE, "Celery and Potatoq workers share this broker.") if len(kinds) > 1 else None
 
 
-@blocker(fix=f"Move to one of {', '.join(f'{name}://' for name in DRIVERS if name.isalpha() and name != 'memory')}.")
+@blocker(fix="Move to Redis, RabbitMQ, PostgreSQL or SQLite.")
 def unsupported_broker(system: System) -> Hit | None:
     """Potatoq has no driver for this broker."""
     scheme = system.broker_scheme
