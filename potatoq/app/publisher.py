@@ -304,6 +304,22 @@ class Publisher:
             self.announce_sent([each for each in messages if each.message.task_id not in duplicates])
         return duplicates
 
+    def report_captured(self, published: Sequence[Outgoing]) -> None:
+        """Record QUEUED and tell monitors, once the caller of `capture` has published what it got."""
+        sent = [each for each in published if self._was_no_duplicate(each)]
+        queued: _Queued = {}
+        for outgoing in sent:
+            headers = outgoing.message.headers
+            if backend := self._backend_to_tell(self.app.tasks.get(headers["task"]), headers):
+                queued.setdefault(backend, []).append(outgoing)
+        if sent:
+            self.announce_sent(sent)
+        _mark_queued(queued)
+
+    def _was_no_duplicate(self, outgoing: Outgoing) -> bool:
+        task_id = outgoing.message.task_id
+        return not outgoing.unique or self.broker.state.reserve(outgoing.unique, task_id) == task_id
+
     def announce_sent(self, published: Sequence[Outgoing]) -> None:
         """Send `task-sent` events, if the app asks for them."""
         if self._defaults.sends_events:

@@ -172,7 +172,14 @@ class Scheduler(Timetable):
             for due in run.due_times:
                 logger.info("Sent %r (%s), due at %s", run.entry.name, run.entry.task, due)
         self._tasks_since_sync += len(done)
+        self._report(done)
         return done
+
+    def _report(self, done: list[Run]) -> None:
+        try:
+            self.app.publisher.report_captured([message for run in done for message in run.messages])
+        except Exception as error:  # the runs are out, so their entries must advance whatever happens
+            logger.warning("Runs were sent, but their state is not QUEUED: %s", error)
 
     def _swap(self, runs: list[Run]) -> list[Run]:
         if self.ledger:
