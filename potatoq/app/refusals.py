@@ -14,7 +14,7 @@ _MISSING_BACKENDS = (
 REFUSED_NAMES = {
     "celery.apps": "Start a worker or beat with app.start([...]).",
     **{f"celery.backends.{name}": _BACKEND for name in _MISSING_BACKENDS.split()},
-    "celery.backends.database.models": "Describe the tables that you query in models of your own.",
+    "celery.backends.database": "db+ URLs work. To query their tables, write models of your own.",
     "celery.concurrency": "A pool cannot be replaced. Choose one with --pool.",
     "celery.contrib.migrate": "Move messages with Kombu.",
     "celery.contrib.rdb": "Call the task directly under pdb, or attach a remote debugger.",
@@ -26,7 +26,6 @@ REFUSED_NAMES = {
     "celery.worker.strategy": _WORKER,
     "celery.worker.state.active_requests": "Ask app.control.inspect().active().",
     "celery.worker.state.reserved_requests": "Ask app.control.inspect().reserved().",
-    "celery.worker.state.revoked": "Ask app.control.inspect().revoked().",
 }
 
 REFUSED_COMMANDS = {

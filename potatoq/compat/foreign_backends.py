@@ -13,6 +13,7 @@ from potatoq.backends.key_value import Attempt, KeyValueBackend
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import StoredResult
 from potatoq.exceptions import BackendError
+from potatoq.protocol import failures
 from potatoq.protocol.results import Record
 
 
@@ -24,6 +25,10 @@ class BaseBackend(Backend):
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
         return False
+
+    def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
+        is_pickled = (serializer or self.serializer) == "pickle"
+        return failures.pickleable(exc) if is_pickled else failures.describe(exc, self.encode)
 
     def store_result(
         self,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from potatoq import states
 from potatoq.app import eager
+from potatoq.app.context import Context
 from potatoq.app.task import Task
+from potatoq.protocol.failures import ExceptionInfo
 from potatoq.worker import hooks
-
-if TYPE_CHECKING:
-    from potatoq.app.context import Context
 
 logger = logging.getLogger("celery.app.trace")
 
@@ -20,20 +20,39 @@ Tracer = Callable[[str, Any, Any, dict[str, Any]], object]
 _RUN = "_traced_run"
 
 
+class TraceInfo(NamedTuple):
+    state: str
+    retval: Any
+
+
+class trace_ok_t(NamedTuple):
+    retval: Any
+    info: TraceInfo | None  # None after a success
+
+
 def task_has_custom(task: Any, attr: str) -> bool:
     """Whether a class of the app's defines this attribute."""
     return any(attr in vars(cls) for cls in type(task).__mro__ if cls not in Task.__mro__)
 
 
-def build_tracer(name: str, task: Any, *_: Any, **__: Any) -> Tracer:
+def build_tracer(name: str, task: Any, *_: Any, propagate: bool = False, **__: Any) -> Tracer:
     """Return the function that makes a run. Anyone else who calls that gets an eager one."""
 
     def trace_task(uuid: str, args: Any, kwargs: Any, request: dict[str, Any] | None = None) -> object:
         if request and _RUN in request:
             return request[_RUN]()
-        return task.apply(args, kwargs, task_id=uuid)
+        context = Context(request or {}, id=uuid, task=name, args=args, kwargs=kwargs, called_directly=False)
+        return _run_eagerly(eager._Run(task, context, propagate))
 
     return trace_task
+
+
+def _run_eagerly(run: eager._Run) -> trace_ok_t:
+    run.execute()
+    if run.state == states.SUCCESS:
+        return trace_ok_t(run.value, None)
+    info = ExceptionInfo((type(run.value), run.value, run.value.__traceback__))
+    return trace_ok_t(info, TraceInfo(run.state, run.value))
 
 
 class _Once:

@@ -1,1 +1,25 @@
-"""Importable, and empty: a worker's state is in the broker here, and `app.control.inspect()` reads it."""
+"""A worker's state is in the broker here, and `app.control.inspect()` reads most of it."""
+
+from collections.abc import Iterable
+
+from potatoq import current
+from potatoq.app.revokes import listed_ids, store_revoked_ids
+
+
+class _Revoked:
+    """The ids of revoked tasks. One that is added binds every worker."""
+
+    def add(self, task_id: str) -> None:
+        self.update([task_id])
+
+    def update(self, task_ids: Iterable[str]) -> None:
+        store_revoked_ids(current.app(), listed_ids(task_ids))
+
+    def discard(self, task_id: str) -> None:
+        current.app().broker.state.unrevoke([task_id])
+
+    def __contains__(self, task_id: str) -> bool:
+        return bool(current.app().broker.state.any_revoked([task_id]))
+
+
+revoked = _Revoked()
