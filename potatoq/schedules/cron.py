@@ -86,6 +86,11 @@ class crontab(BaseSchedule):
                 break
         return min(ahead)
 
+    def remaining_delta(self, last_run_at: datetime) -> tuple[datetime, timedelta, datetime]:
+        """Return a start, the time from it to the next run, and now. django-celery-beat adds the first two."""
+        start = wall_clock.in_utc(last_run_at)
+        return start, self.next_after(start) - start, self.now()
+
     def _matches(self, after: datetime) -> Iterator[datetime]:
         """Yield the readings of the clock that match, in order and without end."""
         hours, minutes = sorted(self.hour), sorted(self.minute)

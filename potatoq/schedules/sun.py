@@ -23,6 +23,8 @@ SEARCH_DAYS = 370
 class solar(BaseSchedule):
     """Due at an event such as "sunrise", at degrees north and east. Days without it are passed over."""
 
+    _all_events = frozenset(EVENTS)  # Celery's name, from which apps build their forms
+
     def __init__(self, event: str, lat: float, lon: float, **kwargs: Any) -> None:
         try:
             import ephem

@@ -151,3 +151,9 @@ def test_each_sunrise_is_found_once_and_the_polar_night_is_passed_over():
         days.append(moment.date())
     assert len(set(days)) == 15
     assert {day.month for day in days} == {11, 1}
+
+
+def test_a_crontab_tells_django_celery_beat_its_first_run_after_a_start_time(app):
+    when = crontab(0, 9, tz="Europe/Paris", app=app)
+    start, ends_in, _ = when.remaining_delta(datetime(2027, 3, 27, 12, tzinfo=when.tz))
+    assert start + ends_in == datetime(2027, 3, 28, 9, tzinfo=when.tz)
