@@ -37,7 +37,7 @@ def apply(
     task: Task[..., Any], args: Any, kwargs: Any, throw: bool, options: dict[str, Any]
 ) -> EagerResult[Any]:
     """Run a task, and each of its retries without their delay, and return an `EagerResult`."""
-    run = _Run(task, _request(task, args, kwargs, options), throw)
+    run = Run(task, _request(task, args, kwargs, options), throw)
     if around_run:
         around_run(task, run.request, run.execute)
     else:
@@ -79,7 +79,7 @@ def _request(task: Task[..., Any], args: Any, kwargs: Any, options: dict[str, An
     return Context.adopt(fields)
 
 
-class _Run:
+class Run:
     def __init__(self, task: Task[..., Any], request: Context, throw: bool) -> None:
         self.task, self.request, self.throw = task, request, throw
         self.call = (request.id, request.args, request.kwargs)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, TypeVar
 
 from potatoq import signals
@@ -110,6 +111,11 @@ class Supervisor:
 
         self._post(run_errand)
         return answer.result(timeout=30)
+
+    @property
+    def task_consumer(self) -> SimpleNamespace:
+        """Where handlers of `worker_ready` look for the queues on Celery."""
+        return SimpleNamespace(queues=[queue for crew in self.crews for queue in crew.queues.values()])
 
     def running(self) -> list[tuple[Seat, Run]]:
         return [(seat, run) for seat in self.pool.seats if (run := seat.board.run())]

@@ -42,12 +42,12 @@ def build_tracer(name: str, task: Any, *_: Any, propagate: bool = False, **__: A
         if request and _RUN in request:
             return request[_RUN]()
         context = Context(request or {}, id=uuid, task=name, args=args, kwargs=kwargs, called_directly=False)
-        return _run_eagerly(eager._Run(task, context, propagate))
+        return _run_eagerly(eager.Run(task, context, propagate))
 
     return trace_task
 
 
-def _run_eagerly(run: eager._Run) -> trace_ok_t:
+def _run_eagerly(run: eager.Run) -> trace_ok_t:
     run.execute()
     if run.state == states.SUCCESS:
         return trace_ok_t(run.value, None)
