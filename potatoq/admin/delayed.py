@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from potatoq.admin import payloads, workers
-from potatoq.protocol.message import UnreadableMessage
+from potatoq.protocol.message import RANK_HEADER, UnreadableMessage
 from potatoq.protocol.tasks import timestamp
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class DelayedTask:
     args: Any  # their types, unless revealed
     kwargs: Any
     held_by: str | None = None  # the Celery worker that has it, or None for the broker
+    priority: int | None = None  # as its producer gave it
 
 
 def waiting(app: Potatoq, limit: int, reveal: bool = False, timeout: float = 1.0) -> list[DelayedTask]:
@@ -44,11 +45,17 @@ def in_broker(app: Potatoq, limit: int, reveal: bool = False) -> list[DelayedTas
 def describe(broker: Broker, entry: Delayed, reveal: bool = False) -> DelayedTask:
     task_id = name = ""
     args = kwargs = "<unreadable>"
+    priority = None
     with suppress(UnreadableMessage):
         message = broker.decode(entry.raw)
+        priority = _whole(message.headers.get(RANK_HEADER, message.properties.get("priority")))
         task_id, name = message.task_id, payloads.task_name(message)
         args, kwargs = payloads.arguments(message, reveal)
-    return DelayedTask(task_id, name, entry.queue, entry.due, args, kwargs)
+    return DelayedTask(task_id, name, entry.queue, entry.due, args, kwargs, priority=priority)
+
+
+def _whole(priority: object) -> int | None:
+    return priority if isinstance(priority, int) else None
 
 
 def held_by_celery(app: Potatoq, limit: int, reveal: bool = False, timeout: float = 1.0) -> list[DelayedTask]:
@@ -64,10 +71,13 @@ def _read_schedule(worker: str, entries: Any, reveal: bool) -> Iterator[DelayedT
         args, kwargs = request.get("args"), request.get("kwargs")
         if not reveal:
             args, kwargs = payloads.types_of(args, kwargs)
-        queue = (request.get("delivery_info") or {}).get("routing_key") or ""
+        delivery = request.get("delivery_info") or {}
+        queue, priority = delivery.get("routing_key") or "", _whole(delivery.get("priority"))
         # Celery also lists a task that waits for its rate limit, with no time.
         due = timestamp("eta", entry["eta"]) if entry.get("eta") else 0.0
-        yield DelayedTask(str(request["id"]), str(request["type"]), queue, due, args, kwargs, worker)
+        yield DelayedTask(
+            str(request["id"]), str(request["type"]), queue, due, args, kwargs, worker, priority
+        )
 
 
 def _not_cancelled(broker: Broker, tasks: list[DelayedTask], limit: int) -> list[DelayedTask]:

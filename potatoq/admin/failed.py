@@ -18,6 +18,7 @@ from potatoq.utils.printable import mask_passwords
 if TYPE_CHECKING:
     from potatoq.backends.base import Backend
     from potatoq.brokers.contract import Broker
+    from potatoq.brokers.inspection import FailureGroup
 
 _DELETE_BATCH = 500
 # A replay runs now, with all its retries ahead of it.
@@ -38,22 +39,48 @@ class Selection:
     queue: str | None = None
     older_than: float | None = None
     newer_than: float | None = None
+    error_type: str | None = None
+    until: float | None = None  # a time, by the broker's clock
+
+    def covers(self, failure: DeadLetter | FailureGroup) -> bool:
+        """Apply the conditions that a whole group of failures meets or fails."""
+        return (
+            (self.task is None or fnmatchcase(failure.task, self.task))
+            and self.reason in (None, failure.reason)
+            and self.queue in (None, failure.queue)
+            and self.error_type in (None, failure.error_type)
+        )
+
+
+@dataclass(frozen=True)
+class Replayed:
+    replayed: int
+    refused: dict[str, str]  # why, by letter
+
+
+def groups(broker: Broker) -> list[tuple[FailureGroup, int]]:
+    """Return each kind of failure with its count, the commonest first."""
+    return sorted(broker.dead_letters.counts().items(), key=lambda pair: (-pair[1], pair[0]))
 
 
 def select(broker: Broker, selection: Selection) -> Iterator[DeadLetter]:
     """Yield the matching letters, newest first."""
     now = broker.state.now()
-    before = None if selection.older_than is None else now - selection.older_than
+    aged = None if selection.older_than is None else now - selection.older_than
+    before = min((time for time in (aged, selection.until) if time is not None), default=None)
     for letter in _named(broker, selection.ids) if selection.ids else broker.dead_letters.scan(before):
         if selection.newer_than is not None and letter.failed_at < now - selection.newer_than:
             return
-        if (
-            (before is None or letter.failed_at <= before)
-            and (selection.task is None or fnmatchcase(letter.task, selection.task))
-            and selection.reason in (None, letter.reason)
-            and selection.queue in (None, letter.queue)
-        ):
+        if (before is None or letter.failed_at <= before) and selection.covers(letter):
             yield letter
+
+
+def choose(broker: Broker, selection: Selection) -> dict[str, str]:
+    """Fix a set before acting on it, so that tasks which fail meanwhile are not part of it.
+
+    Return, by letter and newest first, the id that a person knows it by.
+    """
+    return {letter.id: letter.task_id or letter.id for letter in select(broker, selection)}
 
 
 def _named(broker: Broker, ids: Sequence[str]) -> list[DeadLetter]:
@@ -97,6 +124,17 @@ def replay(broker: Broker, backend: Backend, letter_id: str) -> bool:
     # letter still tells of the failure.
     _forget_failure(backend, letter.task_id)
     return broker.dead_letters.replay(letter.id, Outgoing(message, Route("", letter.queue)))
+
+
+def replay_all(broker: Broker, backend: Backend, newest_first: Sequence[str]) -> Replayed:
+    """Replay letters in the order in which they failed."""
+    replayed, refused = 0, {}
+    for letter_id in reversed(newest_first):
+        try:
+            replayed += replay(broker, backend, letter_id)
+        except CannotReplay as problem:
+            refused[letter_id] = str(problem)
+    return Replayed(replayed, refused)
 
 
 def delete(broker: Broker, letter_ids: Sequence[str]) -> int:

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from potatoq.brokers.contract import Broker
 
 
+def clock(broker: Broker) -> float:
+    """Return the time by which delays end and failures are dated."""
+    return broker.state.now()
+
+
 def paused(broker: Broker) -> set[str]:
     return set(broker.state.read(PAUSED_QUEUES))
 

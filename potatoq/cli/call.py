@@ -29,6 +29,7 @@ def call(cli: Invocation, /, name: str, **options: Any) -> None:
     except (ValueError, OverflowError, exceptions.QueueNotFound) as error:
         raise click.UsageError(f"The task was not sent: {error.args[0]}") from None
     cli.echo(sent.id)
+    cli.record("task.send", sent.id, name)
 
 
 @click.command()

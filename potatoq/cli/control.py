@@ -17,6 +17,10 @@ from potatoq.cli.params import NAMES, SECONDS
 from potatoq.utils.printable import inert
 from potatoq.worker.control.panel import Panel, Usage
 
+_SHOW_ARGUMENTS = ("active", "reserved", "scheduled", "query_task")
+# An app's own commands may take secrets, so other arguments stay out of the audit trail.
+_AUDITED = ("task_id", "task_name", "rate_limit", "soft", "hard", "queue", "n", "max", "min")
+
 
 class NoReply(click.ClickException):
     exit_code = EXIT_UNAVAILABLE  # type: ignore[misc,unused-ignore]
@@ -68,6 +72,8 @@ def inspect(
     if listing:
         return _list_commands(invocation, "inspect")
     arguments = _read_arguments(invocation, "inspect", name, words)
+    if name in _SHOW_ARGUMENTS:
+        invocation.record("worker.reveal", destination or "every worker", str(name))
     show = None if as_json else lambda reply: _show(invocation, reply)
     replies = invocation.app.control.broadcast(
         str(name), arguments, destination or None, reply=True, timeout=timeout, callback=show
@@ -97,6 +103,8 @@ def control(
     stored = name in ("revoke", "terminate", "revoke_by_stamped_headers") or (
         name == "rate_limit" and not destination
     )
+    named = ", ".join(f"{key}={arguments[key]}" for key in _AUDITED if key in arguments)
+    invocation.record(f"worker.{name}", destination or "every worker", named)
     try:
         if stored:
             replies = getattr(client, str(name))(**arguments, **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import wraps
 from itertools import islice
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import click
 
 from potatoq.admin import failed as admin
-from potatoq.admin.failed import CannotReplay, Selection
+from potatoq.admin.failed import Selection
 from potatoq.backends import BACKEND_ALIASES
 from potatoq.backends.base import Backend
 from potatoq.brokers.contract import Broker
@@ -97,6 +98,8 @@ def show(cli: Invocation, identifier: str, reveal: bool, as_json: bool) -> None:
     """Show a failure with its traceback and the types of its arguments."""
     broker = cli.app.broker
     _require_letters(broker, [identifier])
+    if reveal:
+        cli.record("failed.reveal", identifier)
     letters = [
         admin.details(broker, letter, reveal) for letter in admin.select(broker, Selection([identifier]))
     ]
@@ -135,24 +138,20 @@ def retry(cli: Invocation, selection: Selection, everything: bool, force: bool, 
     Each keeps its id and headers, runs at once, and has all its retries and deliveries again.
     """
     broker = cli.app.broker
-    letter_ids = _choose(broker, selection, everything, force, "Run {} again?")
-    backend = _result_backend(cli)
-    replayed, refused = 0, {}
-    for letter_id in reversed(letter_ids):
-        try:
-            replayed += admin.replay(broker, backend, letter_id)
-        except CannotReplay as problem:
-            refused[letter_id] = str(problem)
-            cli.echo(inert(f"Cannot replay {letter_id}: {problem}"), err=True)
+    letters = _choose(broker, selection, everything, force, "Run {} again?")
+    cli.record("failed.retry", list(letters.values()))
+    outcome = admin.replay_all(broker, result_backend(cli), list(letters))
+    for letter_id, problem in outcome.refused.items():
+        cli.echo(inert(f"Cannot replay {letter_id}: {problem}"), err=True)
     if as_json:
-        print_json({"replayed": replayed, "refused": refused})
+        print_json(asdict(outcome))
     else:
-        cli.echo(f"Replayed {counted(replayed, 'task')}.")
-    if refused:
+        cli.echo(f"Replayed {counted(outcome.replayed, 'task')}.")
+    if outcome.refused:
         raise click.exceptions.Exit(1)
 
 
-def _result_backend(cli: Invocation) -> Backend:
+def result_backend(cli: Invocation) -> Backend:
     """Return where stale results are. With only a broker's URL, the broker's own store is the best guess."""
     app = cli.app
     if cli.given_app is None and not app.conf.result_backend:
@@ -174,22 +173,25 @@ def _result_backend(cli: Invocation) -> Backend:
 def purge(cli: Invocation, selection: Selection, everything: bool, force: bool, as_json: bool) -> None:
     """Delete failed tasks for good."""
     broker = cli.app.broker
-    deleted = admin.delete(broker, _choose(broker, selection, everything, force, "Delete {} for good?"))
+    letters = _choose(broker, selection, everything, force, "Delete {} for good?")
+    cli.record("failed.delete", list(letters.values()))
+    deleted = admin.delete(broker, list(letters))
     if as_json:
         print_json({"deleted": deleted})
     else:
         cli.echo(f"Deleted {counted(deleted, 'failed task')}.")
 
 
-def _choose(broker: Broker, selection: Selection, everything: bool, force: bool, question: str) -> list[str]:
-    """Fix the set of letters before acting, so that tasks which fail meanwhile are not part of it."""
+def _choose(
+    broker: Broker, selection: Selection, everything: bool, force: bool, question: str
+) -> dict[str, str]:
     if everything != (selection == Selection()):
         raise click.UsageError("Say which tasks: give ids or filters such as --task, or else --all alone.")
     _require_letters(broker, list(selection.ids))
-    letter_ids = [letter.id for letter in admin.select(broker, selection)]
-    if letter_ids and not selection.ids:
-        confirm(question.format(counted(len(letter_ids), "failed task")), force)
-    return letter_ids
+    letters = admin.choose(broker, selection)
+    if letters and not selection.ids:
+        confirm(question.format(counted(len(letters), "failed task")), force)
+    return letters
 
 
 def _require_letters(broker: Broker, ids: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,12 @@ class Invocation:
         except Exception as error:
             raise import_failure("the app's task modules", error) from error
         return app
+
+    def record(self, action: str, target: str | Sequence[str], detail: str = "") -> None:
+        """Write to the audit trail, in the name of whoever runs the command."""
+        from potatoq.admin import audit
+
+        audit.record(self.app, audit.command_line_user(), action, target, detail)
 
     def echo(self, text: object = "", err: bool = False) -> None:
         """Print lines in which nothing can act on the terminal."""

@@ -71,6 +71,8 @@ def rescue(cli: Invocation, queues: list[str] | None, timeout: float, force: boo
         holders = {worker for queue in found for worker in queue.celery_workers}
         _refuse_while_running(holders, "Redis does not record which worker holds a message")
     held, names = sum(queue.held_by_celery for queue in found), [queue.name for queue in found]
+    if names and not dry_run:
+        cli.record("migrate.rescue", names)
     moved = _with_progress(cli.app.broker.inspection.rescue(names, not force, dry_run), held)
     cli.echo(f"{'Would put' if dry_run else 'Put'} back {counted(moved, 'message')}.")
     if held > moved and force:
@@ -98,6 +100,7 @@ def rollback(cli: Invocation, queues: list[str] | None, timeout: float, dry_run:
     if not dry_run:
         running = {worker for queue in found for worker in queue.potatoq_workers}
         _refuse_while_running(running, "Potatoq's workers would take the messages straight back")
+        cli.record("migrate.rollback", [queue.name for queue in found])
     warnings = list(migration.rollback_warnings(broker, found))
     for queue in found:
         if dry_run:

@@ -25,6 +25,7 @@ def pause(cli: Invocation, names: tuple[str, ...]) -> None:
     broker = cli.app.broker
     known = {*broker.inspection.queues(), *cli.app.amqp.queues}
     for name in names:
+        cli.record("queue.pause", name)
         admin.pause(broker, name)
         cli.echo(
             f"Paused {name}." + ("" if name in known else " No such queue is known yet: check its spelling.")
@@ -39,6 +40,7 @@ def resume(cli: Invocation, names: tuple[str, ...]) -> None:
     broker = cli.app.broker
     were_paused = admin.paused(broker)
     for name in names:
+        cli.record("queue.resume", name)
         admin.resume(broker, name)
         cli.echo(f"Resumed {name}." if name in were_paused else f"{name} was not paused.")
     if still_paused := were_paused.difference(names):
@@ -65,5 +67,6 @@ def purge(cli: Invocation, queues: list[str] | None, exclude_queues: list[str] |
     if not names:
         raise click.UsageError("-Q and -X leave no queue to purge.")
     confirm(f"Delete every waiting task in {', '.join(names)}? There is no undo.", force)
+    cli.record("queue.purge", names)
     purged = admin.purge(cli.app.broker, names)
     cli.echo(f"Purged {counted(purged, 'message')} from {counted(len(names), 'queue')}.")

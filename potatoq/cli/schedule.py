@@ -49,6 +49,7 @@ def disable(cli: Invocation, /, name: str) -> None:
     """Stop sending an entry, on every beat, until it is enabled."""
     with _explained(name):
         schedules.set_enabled(cli.app_with_tasks, name, False)
+    cli.record("schedule.disable", name)
     cli.echo(f"Disabled {name!r}.")
 
 
@@ -59,6 +60,7 @@ def enable(cli: Invocation, /, name: str) -> None:
     """Send an entry again, from its next due time."""
     with _explained(name):
         schedules.set_enabled(cli.app_with_tasks, name, True)
+    cli.record("schedule.enable", name)
     cli.echo(f"Enabled {name!r}.")
 
 
@@ -70,6 +72,7 @@ def run(cli: Invocation, /, name: str) -> None:
     with _explained(name):
         task_id = schedules.run_now(cli.app_with_tasks, name)
     cli.echo(task_id or "The task's apply_async returned no id.")
+    cli.record("schedule.run", name)
 
 
 @contextmanager

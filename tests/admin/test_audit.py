@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from potatoq.admin import audit
+from tests.admin.test_failed import bury
+from tests.support.commands import invoke
 
 
 def test_entries_come_back_newest_first(app):
@@ -37,3 +41,41 @@ def test_an_entry_of_a_later_format_is_kept_but_not_read(app):
 
     assert len(audit.entries(app)) == 1
     assert "9" in app.broker.state.read(audit.SPACE)
+
+
+@pytest.mark.parametrize(
+    ("command", "exit_code", "action", "target"),
+    [
+        ("queue pause mail", 0, "queue.pause", "mail"),
+        ("queue resume mail", 0, "queue.resume", "mail"),
+        ("purge -f -Q mail", 0, "queue.purge", "mail"),
+        ("failed show t1 --reveal", 0, "failed.reveal", "t1"),
+        ("failed retry t1", 0, "failed.retry", "t1"),
+        ("failed purge --all -f", 0, "failed.delete", "t1"),
+        ("schedule disable nightly", 0, "schedule.disable", "nightly"),
+        ("schedule enable nightly", 0, "schedule.enable", "nightly"),
+        ("schedule run nightly", 0, "schedule.run", "nightly"),
+        ('call shop.charge --args ["hunter2"]', 0, "task.send", ""),
+        ("control -t 0 -d w@test pool_grow 2", 69, "worker.pool_grow", "w@test"),
+        ("inspect -t 0 active", 69, "worker.reveal", "every worker"),
+    ],
+)
+@pytest.mark.parametrize("broker_url", ["sqlite"], indirect=True)
+def test_a_command_that_changes_or_reveals_is_recorded(app, command, exit_code, action, target):
+    app.conf.beat_schedule = {"nightly": {"task": "shop.charge", "schedule": 60, "args": ["hunter2"]}}
+    bury(app, task_id="t1")
+
+    invoke(app, *command.split(), exit_code=exit_code)
+
+    (entry,) = audit.entries(app)
+    assert (entry.actor, entry.action) == (audit.command_line_user(), action)
+    assert target in entry.target
+    assert "hunter2" not in str(entry)
+
+
+def test_a_command_that_only_looks_is_not_recorded(app):
+    bury(app, task_id="t1")
+
+    invoke(app, "failed", "show", "t1")
+
+    assert audit.entries(app) == []
