@@ -92,7 +92,6 @@ _DEAD_LETTERS = "A task that fails for good goes to the dead letters, where `pot
 _NO_AUTH = "There is no auth serializer. task_signing_keys signs pickles."
 _NO_RESULT_EXCHANGE = "No result passes through a named exchange."
 _ONLY_RABBITMQ = "It concerns only RabbitMQ, for which there is no driver."
-_NO_POLLING = "Chords are counted, not polled."
 _BACKEND_RETRIES = (
     "A failed write is always tried again, by the retry_policy in result_backend_transport_options."
 )
@@ -206,8 +205,8 @@ SECTIONS: dict[str, list[Setting]] = {
         _inert("result_persistent", None, _ONLY_RABBITMQ),
         _inert("result_cache_max", -1, "Each result handle remembers its own final state.", "CELERY_MAX_CACHED_RESULTS"),
         _works("task_remote_tracebacks", BOOL, False, "The exception that `get()` raises has the worker's traceback as its cause."),
-        _inert("result_chord_retry_interval", 1.0, _NO_POLLING),
-        _inert("result_chord_join_timeout", 3.0, _NO_POLLING),
+        _works("result_chord_retry_interval", SECONDS, 1.0, "The time between polls of a chord whose backend cannot count."),
+        _inert("result_chord_join_timeout", 3.0, "A chord's results are read only once all of them are stored."),
         _inert("result_backend_always_retry", False, _BACKEND_RETRIES),
         _inert("result_backend_max_retries", float("inf"), _BACKEND_RETRIES),
         _inert("result_backend_base_sleep_between_retries_ms", 10, _BACKEND_RETRIES),

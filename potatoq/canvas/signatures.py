@@ -338,9 +338,9 @@ def as_signature(value: Any, app: Any) -> Signature:
 
 
 def maybe_signature(d: Any, app: Any = None, clone: bool = False) -> Any:
-    """Return `d` as a signature of `app`, or None for None."""
-    if d is None:
-        return None
+    """Return `d` as a signature of `app`. What is no dict, such as None, passes through."""
+    if not isinstance(d, dict):
+        return d
     sig = signature(d, app=app) if clone else as_signature(d, app)
     sig._app = app or sig._app
     return sig

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 from potatoq import states
+from potatoq.app.context import Context
 from potatoq.backends.base import Backend
 from potatoq.backends.key_value import Attempt, KeyValueBackend
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import StoredResult
+from potatoq.canvas.errbacks import Unsent
 from potatoq.exceptions import BackendError
 from potatoq.protocol import failures
 from potatoq.protocol.results import Record
@@ -22,6 +24,9 @@ class BaseBackend(Backend):
 
     # For the same reason, a stored success is no proof that the hooks have run.
     success_is_final = False
+
+    def as_uri(self, include_password: bool = False) -> str:
+        return super().as_uri(include_password) or f"{type(self).__module__}.{type(self).__name__}"
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
         return False
@@ -40,7 +45,7 @@ class BaseBackend(Backend):
         **options: Any,
     ) -> Any:
         with _at_once():
-            return super().store_result(task_id, result, state, traceback, request, **options)
+            return super().store_result(task_id, result, state, traceback, _real(request), **options)
 
     def mark_as_done(
         self, task_id: str, result: Any, request: Any = None, *more: Any, **options: Any
@@ -81,7 +86,7 @@ class BaseBackend(Backend):
     def count_member(self, request: Any, state: str, value: Any) -> None:
         """Such a backend may count by decrement, so a member that it has seen must not reach it again."""
         encoded = self.encode_result(value, state)
-        store = partial(self._store_result, request.id, encoded, state, None, request=request)
+        store = partial(self._store_result, request.id, encoded, state, None, request=_real(request))
         report = partial(self.on_chord_part_return, request, state, value)
         # The count takes effect now, so the body that it releases cannot wait for the finish step.
         with self._outages(), _at_once():
@@ -91,6 +96,11 @@ class BaseBackend(Backend):
                 if state == states.SUCCESS:  # a failure is stored already, with its traceback
                     store()
                 report()
+
+
+def _real(request: Any) -> Any:
+    """Backends probe a request with `getattr` and a default, which a stand-in would answer with None."""
+    return Context(vars(request)) if isinstance(request, Unsent) else request
 
 
 @contextmanager

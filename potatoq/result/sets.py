@@ -158,6 +158,10 @@ class ResultSet(Promised):
         self._fulfil()
         return values
 
+    def _failed_join_report(self) -> Iterator[Any]:
+        """Yield the members that have failed. django-celery-results names the first in a `ChordError`."""
+        return (result for result in self.results if result.failed())
+
     def join_native(
         self,
         timeout: float | None = None,

@@ -87,7 +87,7 @@ class crontab(BaseSchedule):
         return min(ahead)
 
     def remaining_delta(self, last_run_at: datetime) -> tuple[datetime, timedelta, datetime]:
-        """Return a start, the time from it to the next run, and now. django-celery-beat adds the first two."""
+        """Return a start, the time from it to the next run, and now. django-celery-beat uses it."""
         start = wall_clock.in_utc(last_run_at)
         return start, self.next_after(start) - start, self.now()
 
