@@ -14,7 +14,7 @@ from kombu.common import Broadcast
 from potatoq.app.queues import Queues
 from potatoq.brokers.values import Route
 from potatoq.exceptions import ImproperlyConfigured
-from potatoq.utils.imports import symbol_by_name
+from potatoq.utils.imports import named_in
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
@@ -148,7 +148,7 @@ def _as_router(route: Any) -> Callable[..., Any]:
         except (TypeError, ValueError):
             example = "{'mail.*': {'queue': 'mail'}}, or a list of pairs inside a list"
             raise ImproperlyConfigured(f"task_routes must map task names to routes: {example}.") from None
-    router = symbol_by_name(route)
+    router = named_in("task_routes", route)
     if hasattr(router, "route_for_task"):
         instance = router() if isinstance(router, type) else router
         return lambda name, args, kwargs, *_, **__: instance.route_for_task(name, args, kwargs)

@@ -9,6 +9,8 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
+from potatoq.exceptions import ImproperlyConfigured
+
 
 @contextmanager
 def cwd_in_path() -> Iterator[None]:
@@ -39,6 +41,16 @@ def symbol_by_name(name: Any) -> Any:
     # resolve_name would swallow an ImportError from inside the module, and report a missing attribute.
     module, _, attribute = name.rpartition(".")
     return getattr(import_module(module), attribute)
+
+
+def named_in(setting: str, name: Any) -> Any:
+    """As `symbol_by_name`, for the value of a setting."""
+    try:
+        return symbol_by_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ImproperlyConfigured(
+            f"Cannot load {name!r}, which {setting} names: {error}. Check its dotted path."
+        ) from error
 
 
 def instantiate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
