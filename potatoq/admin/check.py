@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potatoq.admin.payloads import task_name
 from potatoq.app.conf_problems import Trouble
+from potatoq.app.task import Task
+from potatoq.beat.scheduler import Scheduler
 from potatoq.brokers.shared_state import Swap
 from potatoq.exceptions import QueueNotFound
 from potatoq.protocol.message import UnreadableMessage
@@ -49,13 +51,27 @@ def check_code(app: Potatoq, external: Sequence[str] = ()) -> Iterator[Finding]:
     for problem in app.conf.problems():
         if problem.trouble in (Trouble.MISSPELT, Trouble.REFUSED):
             yield Finding("setting", problem.key, problem.message)
-    for key, entry in app.conf.beat_schedule.items():
-        name = str(entry.get("task") if isinstance(entry, Mapping) else getattr(entry, "task", None))
-        if name not in app.tasks and not _is_elsewhere(name, external):
-            message = f"The schedule entry {key!r} names {name!r}, which is no task.{_suggestion(app, name)}"
-            yield Finding("schedule", str(key), message)
+    scheduler = Scheduler(app, lazy=True)
+    for key, definition in app.conf.beat_schedule.items():
+        if fault := _fault_of_entry(scheduler, key, definition, external):
+            yield Finding("schedule", str(key), f"The schedule entry {key!r} {fault}")
     for pattern, route in _static_routes(app.conf.task_routes):
         yield from _check_route(app, pattern, route, external)
+
+
+def _fault_of_entry(scheduler: Scheduler, key: str, definition: Any, external: Sequence[str]) -> str | None:
+    app = scheduler.app
+    try:
+        entry = scheduler.checked_entry(key, definition)
+        task = app.tasks.get(entry.task)
+        # An override of `apply_async` may add arguments of its own.
+        if task and task.typing and task._function and type(task).apply_async is Task.apply_async:
+            task._check_arguments(*(entry.args or ()), **entry.kwargs)
+    except (TypeError, ValueError) as error:
+        return f"will not run: {error}"
+    if task is None and not _is_elsewhere(entry.task, external):
+        return f"names {entry.task!r}, which is no task.{_suggestion(app, entry.task)}"
+    return None
 
 
 def _check_route(app: Potatoq, pattern: Any, route: Any, external: Sequence[str]) -> Iterator[Finding]:

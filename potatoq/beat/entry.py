@@ -12,6 +12,7 @@ from potatoq.beat import logger
 from potatoq.schedules import maybe_schedule
 
 EDITABLE = ("task", "schedule", "args", "kwargs", "options")
+_OTHER_KEYS = ("relative", "name", "last_run_at", "total_run_count", "app")
 
 
 class BeatLazyFunc:
@@ -30,6 +31,14 @@ def evaluate_args(args: Iterable[Any] | None) -> list[Any]:
 
 def evaluate_kwargs(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(zip(kwargs, evaluate_args(kwargs.values()), strict=True)) if kwargs else {}
+
+
+def check_keys(definition: Mapping[str, Any]) -> None:
+    if unknown := next((key for key in definition if key not in EDITABLE + _OTHER_KEYS), None):
+        raise ValueError(
+            f"{unknown!r} is not one of an entry's keys: {', '.join(EDITABLE)} and relative. "
+            "An option such as queue or missed goes inside options."
+        )
 
 
 class ScheduleEntry:

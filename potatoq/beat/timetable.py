@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potatoq.beat import logger
-from potatoq.beat.entry import ScheduleEntry, report_broken
+from potatoq.beat.entry import ScheduleEntry, check_keys, report_broken
 from potatoq.beat.missed import MissedRuns
 from potatoq.schedules import crontab
 
@@ -87,6 +87,8 @@ class Timetable:
         return entries
 
     def checked_entry(self, name: str, definition: Any) -> ScheduleEntry:
+        if self.Entry is ScheduleEntry and isinstance(definition, dict):  # a subclass may take more keys
+            check_keys(definition)
         entry = self._maybe_entry(name, definition)
         if not isinstance(entry.task, str) or entry.schedule is None:
             example = {"task": "proj.add", "schedule": 30}

@@ -97,3 +97,19 @@ def test_a_worker_records_its_task_names(processes, redis_url):
         assert [finding.subject for finding in until(lambda: list(check.check_waiting(later)))] == [
             "proj.old"
         ]
+
+
+@pytest.mark.parametrize(
+    ("entry", "advice"),
+    [
+        ({"shedule": 5}, "'shedule' is not one of an entry's keys"),
+        ({"schedule": 5, "queue": "mail"}, "goes inside options"),
+        ({"schedule": "* * * * *"}, "crontab.from_string"),
+        ({"schedule": 5, "args": [1]}, "takes 0 positional arguments"),
+        ({"schedule": 5, "options": {"missed": "some"}}, "skip"),
+    ],
+)
+def test_an_entry_that_beat_could_not_send_is_found(offline, entry, advice):
+    define(offline, "mail.send")
+    offline.conf.beat_schedule = {"hourly": {"task": "mail.send", **entry}}
+    assert advice in findings(offline)["schedule", "hourly"]
