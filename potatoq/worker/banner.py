@@ -6,14 +6,19 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from kombu.serialization import registry
+
 from potatoq import __version__
 from potatoq.app.conf_problems import Problem, Trouble
 from potatoq.app.context import Context
 from potatoq.app.task import Task
+from potatoq.utils.functional import maybe_list
 from potatoq.utils.printable import inert, mask_passwords
 
 if TYPE_CHECKING:
     from potatoq.worker.supervisor import Supervisor
+
+_NO_QUEUES = "none, so it runs nothing. Check -Q and -X"
 
 
 def banner(worker: Supervisor) -> str:
@@ -25,12 +30,16 @@ def banner(worker: Supervisor) -> str:
         "broker": [mask_passwords(app.broker.config.url)],
         "results": [app.backend.as_uri() if app.backend.enabled else "not stored"],
         "queues": [
-            ", ".join(crew.queues) + (f" ({crew.size} slots)" if crew.name else "") for crew in worker.crews
+            (", ".join(crew.queues) or _NO_QUEUES) + (f" ({crew.size} slots)" if crew.name else "")
+            for crew in worker.crews
         ],
         "concurrency": [f"{worker.pool.size} ({worker.rules.pool.name}): {worker.concurrency_reason}"],
         "delivery": list(_delivery(worker)),
         "changes": list(_changes_from_celery(worker, tasks)) if app.defaults.like_celery else [],
-        "settings": [problem.message for problem in app.conf.problems() if _is_news(problem)],
+        "settings": [
+            *(problem.message for problem in app.conf.problems() if _is_news(problem)),
+            *_unknown_formats(app.conf),
+        ],
         "tasks": [task.name for task in tasks] if listed else [],
     }
     lines = [f"Potatoq {__version__}: {worker.hostname}"]
@@ -72,6 +81,15 @@ def _changes_from_celery(worker: Supervisor, tasks: list[Task[..., Any]]) -> Ite
     if shared and not conf.worker_disable_rate_limits:
         rates = ", ".join(f"{task.name} {task.rate_limit}" for task in shared)
         yield f"rate limits now hold for the whole cluster: {rates} (see --rate-limit-scope)"
+
+
+def _unknown_formats(conf: Any) -> Iterator[str]:
+    """Only now can this be judged: an app registers its own serializers as it is imported."""
+    for setting in ("accept_content", "result_accept_content"):
+        for name in maybe_list(conf[setting]) or ():
+            if "/" not in name and name not in registry.name_to_type:
+                known = ", ".join(registry.name_to_type)
+                yield f"{name!r} in {setting} has no effect. The serializers are {known}."
 
 
 def _is_news(problem: Problem) -> bool:
