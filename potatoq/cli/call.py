@@ -1,10 +1,11 @@
 """`potatoq call` and `potatoq result`."""
 
+from difflib import get_close_matches
 from typing import Any
 
 import click
 
-from potatoq import exceptions
+from potatoq import exceptions, states
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.params import JSON_ARRAY, JSON_OBJECT, SECONDS, TIME, TIME_OR_SECONDS
 
@@ -28,6 +29,8 @@ def call(cli: Invocation, /, name: str, **options: Any) -> None:
         sent = app.send_task(name, **{key: value for key, value in options.items() if value is not None})
     except (ValueError, OverflowError, exceptions.QueueNotFound) as error:
         raise click.UsageError(f"The task was not sent: {error.args[0]}") from None
+    if name not in app.tasks and (nearest := get_close_matches(name, list(app.tasks), 1, 0.8)):
+        cli.echo(f"It was sent, but the app has no task {name!r}. Did you mean {nearest[0]!r}?", err=True)
     cli.echo(sent.id)
     cli.record("task.send", sent.id, name)
 
@@ -47,6 +50,8 @@ def result(cli: Invocation, task_id: str, task: str | None, traceback: bool, tim
     if traceback:
         cli.echo(handle.traceback or f"There is no traceback: the task's state is {state}.")
         return
+    if state in (states.PENDING, states.UNKNOWN) and not cli.quiet:
+        cli.echo(f"Waiting: the backend knows nothing of {task_id} yet. --timeout bounds the wait.", err=True)
     try:
         value = handle.get(timeout=timeout, propagate=False)
     except exceptions.TimeoutError:

@@ -157,3 +157,9 @@ def test_an_apps_own_command_can_change_the_group(processes):
     """)
     assert output.startswith("True\n")
     assert "hello" in output and "shell" not in output
+
+
+def test_a_misspelt_name_or_id_is_pointed_out(app):
+    assert "Did you mean 'divide'?" in invoke(app, "call", "divid").stderr
+    assert invoke(app, "call", "another.apps.task").stderr == ""
+    assert "knows nothing of typo" in invoke(app, "result", "typo", "--timeout", "0.01", exit_code=1).stderr
