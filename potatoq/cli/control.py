@@ -26,7 +26,8 @@ class NoReply(click.ClickException):
     exit_code = EXIT_UNAVAILABLE  # type: ignore[misc,unused-ignore]
 
     def __init__(self, note: str = "") -> None:
-        super().__init__(f"No nodes replied within time constraint{note}")
+        advice = "Check that a worker runs on this broker, and the names in -d, or wait longer with -t."
+        super().__init__(f"No nodes replied within time constraint{note}\n{advice}")
 
 
 def _remote_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -148,7 +149,8 @@ def _read_arguments(
         raise click.UsageError(f"{problem}. Available {kind} commands: {', '.join(_commands(kind))}")
     named = usage.args or ()
     misuse = click.UsageError(f"Command {name!r} takes arguments: {usage.signature or 'none'}")
-    if len(words) > len(named) and not usage.variadic:
+    required = min(len(named), (usage.signature or "").partition("[")[0].count("<"))
+    if len(words) < required or (len(words) > len(named) and not usage.variadic):
         raise misuse
     try:
         arguments = {key: (read or str)(word) for (key, read), word in zip(named, words, strict=False)}

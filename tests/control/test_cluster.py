@@ -92,6 +92,7 @@ def test_the_command_line_explains_misuse_and_silence(site):
         (["inspect", "shutdown"], "Available inspect commands: active"),
         (["inspect"], "No command is given"),
         (["inspect", "ping", "extra"], "takes arguments: none"),
+        (["control", "rate_limit", "add"], "takes arguments: <task_name>"),
         (["control", "pool_grow", "many"], "takes arguments: [n]"),
         (["control", "rate_limit", "add", "fast"], "100/m"),
         (["control", "terminate", "NOPE", "id"], "SIGTERM"),
