@@ -30,6 +30,8 @@ def open_broker(config: BrokerConfig) -> Broker:
     scheme, separator, _ = config.url.partition("://")
     if scheme not in DRIVERS:
         problem = f"Potatoq has no {scheme}:// broker" if separator else "The broker URL has no scheme"
+        if plain := next((part for part in scheme.split("+") if part in ("postgresql", "sqlite")), None):
+            raise ImproperlyConfigured(f"{problem}. Start broker_url with {plain}:// instead.")
         supported = ", ".join(f"{name}://" for name in DRIVERS)
         raise ImproperlyConfigured(f"{problem}. Set broker_url to a URL that starts with one of {supported}.")
     broker: Broker = resolve_name(DRIVERS[scheme])(config)

@@ -50,7 +50,10 @@ def translate(error: BaseException, address: Address) -> Exception:
 
 
 def _fix_for(error: BaseException, text: str, address: Address) -> str | None:
-    if isinstance(error, exceptions.AuthenticationError) or re.search(r"\b(NOAUTH|WRONGPASS)\b", text):
+    # Before a login, Redis answers a long command with a protocol error that says "unauthenticated".
+    if isinstance(error, exceptions.AuthenticationError) or re.search(
+        r"\b(NOAUTH|WRONGPASS|unauthenticated)\b", text
+    ):
         return "Check the user and password in the URL."
     if isinstance(error, exceptions.NoPermissionError) or re.search(r"\bNOPERM\b|user executing", text):
         return "Give this ACL user the rights that docs/redis.md lists."

@@ -229,8 +229,8 @@ class SqliteDatabase(Database):
     def join(self, connection: Any) -> Session:
         if not isinstance(connection, sqlite3.Connection):
             raise ImproperlyConfigured(
-                f"The broker is SQLite, so it cannot join a transaction of {type(connection).__module__}. "
-                "Pass a sqlite3 or SQLAlchemy connection to the broker's file."
+                f"The broker is SQLite, so it cannot join a transaction of {type(connection)}. "
+                "Pass a sqlite3 connection to the broker's file, or a SQLAlchemy connection or session."
             )
         cursor = _Cursor(connection)
         file = cursor.query("identity")[0][0]
