@@ -88,9 +88,20 @@ def _add_properties(fields: dict[str, Any], properties: dict[str, Any]) -> None:
     }
 
 
+def _id_as_text(given: Any) -> str:
+    """Celery sends whatever the caller gave as `task_id`."""
+    from uuid import UUID
+
+    if not (isinstance(given, UUID) or type(given) is int):
+        raise UnreadableMessage("the message gives its task no id")
+    return str(given)
+
+
 def _check(fields: dict[str, Any]) -> None:
-    if not (isinstance(fields.get("task"), str) and isinstance(fields.get("id"), str)):
-        raise UnreadableMessage("the message names no task, or gives it no id")
+    if not isinstance(fields.get("task"), str):
+        raise UnreadableMessage("the message names no task")
+    if not isinstance(fields.get("id"), str):
+        fields["id"] = _id_as_text(fields.get("id"))
     if not (isinstance(fields["args"], list | tuple) and isinstance(fields["kwargs"], dict)):
         raise UnreadableMessage("args must be a list, and kwargs an object")
     if not isinstance(fields.get("retries"), int):
