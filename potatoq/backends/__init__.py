@@ -59,7 +59,8 @@ def _backend_class(name: Any) -> type[Backend]:
     if isinstance(found, str) and ("." in found or ":" in found) and "@" not in found:
         try:
             found = resolve_name(found)
-        except (ImportError, AttributeError, ValueError) as error:
+        # Django raises RuntimeError for the models of a package that is not in INSTALLED_APPS.
+        except (ImportError, AttributeError, ValueError, RuntimeError) as error:
             raise ImproperlyConfigured(f"Cannot import the result backend {found!r}: {error}") from error
     if isinstance(found, type) and issubclass(found, Backend):
         return found

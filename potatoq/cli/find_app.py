@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from operator import attrgetter
@@ -30,6 +31,7 @@ def find_app(name: str) -> Potatoq:
     """Return the app for `package`, `package.module`, `module.attribute` or `module:attribute`."""
     make_working_directory_importable()
     found = _resolve(name)
+    _require_django_settings()  # only now, since the app's module usually sets the variable
     if isinstance(found, ModuleType):
         app = _search(found)
         if app is None:
@@ -44,6 +46,19 @@ def find_app(name: str) -> Potatoq:
             "Celery(...) or Potatoq(...)."
         )
     return app
+
+
+def _require_django_settings() -> None:
+    module = os.environ.get("DJANGO_SETTINGS_MODULE")
+    if not module or module in sys.modules or not find_spec("django"):
+        return
+    with suppress(ModuleNotFoundError):  # of a parent package
+        if find_spec(module):
+            return
+    raise AppNotLoaded(
+        f"DJANGO_SETTINGS_MODULE is {module!r}, and there is no such module in {os.getcwd()} or on "
+        "Python's path. Set it to the dotted path of your settings, such as proj.settings."
+    )
 
 
 def _resolve(name: str) -> Any:

@@ -73,3 +73,11 @@ def test_a_failed_import_shows_only_the_users_frames(write):
     files = [line.split('"')[1] for line in caught.value.message.splitlines() if line.startswith("  File")]
     assert [file.rpartition("/proj/")[2] for file in files] == ["celery.py"]
     assert "No module named 'uninstalled_library'" in caught.value.message
+
+
+@pytest.mark.parametrize("module", ["proj.setings", "porj.settings"])
+def test_a_wrong_django_settings_module_is_named(write, monkeypatch, module):
+    write("proj/__init__.py", "from potatoq import Potatoq\napp = Potatoq(fixups=(), set_as_current=False)")
+    monkeypatch.setenv("DJANGO_SETTINGS_MODULE", module)
+    with pytest.raises(AppNotLoaded, match=f"DJANGO_SETTINGS_MODULE is '{module}'"):
+        find_app("proj")
