@@ -29,6 +29,10 @@ def new_record(task_id: str, state: str, result: Any, traceback: str | None, req
         "date_done": datetime.now(UTC).isoformat() if state in states.READY_STATES else None,
         "task_id": task_id,
     }
+    # A Celery client finds its waiter by this field, so a UUID must go back as a UUID.
+    sent_id = getattr(request, "correlation_id", task_id)
+    if sent_id != task_id and str(sent_id) == task_id:
+        record["task_id"] = sent_id
     if group := getattr(request, "group", None):
         record["group_id"] = group
     if parent := getattr(request, "parent_id", None):
