@@ -63,6 +63,9 @@ def doctor(
     It reads each PATH, or else the working directory, and runs none of it. With -A it imports the
     app, and audits the settings and the tasks that it really has.
     """
+    root = ctx.find_root()
+    if root.get_parameter_source("broker") is ParameterSource.COMMANDLINE:
+        broker = broker or root.params["broker"]
     if management_url and not broker:
         raise click.UsageError("--management-url needs --broker.")
     try:

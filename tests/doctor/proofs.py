@@ -197,8 +197,9 @@ def blocked_broker(rig: Rig) -> Outcome:
     keys = rig.send_many("victim", 20, 0)  # each of these returns without an error
     server.kill()
     server.start()
-    rig.client.pool.force_close_all(close_pool=False)
-    rig.workers(1, slots=1)
+    rig.worker("w0", slots=1)
+    rig.require(lambda: rig.finishes("before"), 20, "the worker never ran a task")
+    happens(lambda: not rig.missing(keys), 10)
     missing, kept = rig.missing(keys), len(rig.finishes("before"))
     return missing > 0 and kept == 1, f"{missing=}/20, and the one before the alarm: {kept=}"
 

@@ -109,6 +109,13 @@ def test_rabbitmq_tells_its_queue_types_and_a_queues_consumer_timeout(doctor, ra
     assert "consumer_timeout is 5 minutes" in found["beyond-consumer-timeout"]["message"]
 
 
+def test_the_global_broker_flag_asks_the_broker_too(processes, redis_url):
+    processes.write("celeryconfig.py", "task_acks_late = True")
+    process = processes.potatoq("-b", redis_url, "doctor")
+    process.wait()
+    assert "Workers that answered: none" in process.log
+
+
 def test_a_broker_that_is_down_is_named_without_its_password(doctor, own_redis):
     own_redis.kill()
     url = own_redis.url().replace("//", "//:hunter2@")

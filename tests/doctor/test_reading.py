@@ -151,9 +151,17 @@ def test_an_old_name_under_a_namespace_is_read_as_the_installed_celery_reads_it(
     assert bool(doctor.findings("early-ack")) is not obeys
 
 
-def test_a_value_from_the_environment_is_reported_by_its_default(doctor, monkeypatch):
+@pytest.mark.parametrize(
+    "value",
+    [
+        "os.getenv('LATE', '0') == '1'",
+        "ast.literal_eval(os.environ.get('LATE', 'False'))",
+        "env.bool('LATE', default=False)",
+    ],
+)
+def test_a_value_from_the_environment_is_reported_by_its_default(doctor, monkeypatch, value):
     monkeypatch.setenv("LATE", "1")
-    doctor.write(django("import os\nLATE = os.getenv('LATE', '0')\nCELERY_TASK_ACKS_LATE = LATE == '1'"))
+    doctor.write(django(f"import ast, os\nLATE = {value}\nCELERY_TASK_ACKS_LATE = LATE"))
     assert "the default of $LATE" in doctor.findings("early-ack")[0]["message"]
 
 
@@ -163,6 +171,7 @@ def test_a_value_from_the_environment_is_reported_by_its_default(doctor, monkeyp
         ("CELERY_TASK_ACKS_LATE = env.bool('LATE')", "$LATE"),
         ("import os\nif os.environ.get('PROD'):\n    CELERY_TASK_ACKS_LATE = True", "$PROD"),
         ("CELERY_TASK_ACKS_LATE = vault.read('late')", "vault.read()"),
+        ("Overrides(table=globals())", "globals()"),
         ("from company.settings import *", "company.settings"),
         ("def late():\n    if x(): return True\n    return False\nCELERY_TASK_ACKS_LATE = late()", "depends"),
     ],

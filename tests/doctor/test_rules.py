@@ -4,6 +4,7 @@
 from typing import NamedTuple
 
 import pytest
+from celery import Celery
 from celery.app.defaults import DEFAULTS
 
 from potatoq.app.settings import SETTINGS, Fate
@@ -78,7 +79,7 @@ CASES = [
     in_command("time-limit-beyond-visibility-timeout", "worker --time-limit=7200", "7200", "600", LATE),
     in_config("late-ack-without-time-limit", "task_time_limit = None", "task_time_limit = 600", LATE),
     in_config("slow-recovery", transport("'visibility_timeout': 43200"), transport("'visibility_timeout': 3600")),
-    in_code("beyond-consumer-timeout", "job.apply_async(countdown=2000)", "classic", "quorum", RABBITMQ + "task_default_queue_type = 'classic'"),
+    in_code("beyond-consumer-timeout", "job.apply_async(countdown=2000)", "direct", "topic", RABBITMQ + "task_default_queue_type = 'quorum'\ntask_default_exchange_type = 'direct'"),
     in_config("beyond-consumer-timeout", "task_time_limit = 2000", "task_time_limit = 1700", RABBITMQ + LATE),
     in_config("duplicate-after-reconnect", "task_track_started = True", "worker_cancel_long_running_tasks_on_connection_loss = True", RABBITMQ + LATE),
     in_config("unconfirmed-publish", transport(""), transport("'confirm_publish': True"), RABBITMQ),
@@ -169,6 +170,15 @@ def test_a_rule_fires_on_its_hazard_and_not_on_a_near_miss(doctor, case):
         {name: text.replace(case.hazard, case.remedy) for name, text in files.items()}
     ).report()
     assert not {case.rule, "unreadable-file"} & {finding["rule"] for finding in report["findings"]}
+
+
+def test_real_celery_compares_time_limits_that_are_text_as_words():
+    with Celery(
+        broker="memory://", set_as_current=False, task_soft_time_limit="60", task_time_limit="120"
+    ) as app:
+        job = app.task(name="job", shared=False)(lambda: None)
+        with pytest.raises(ValueError, match="soft_time_limit must be less"):
+            job.delay()
 
 
 def test_every_rule_has_a_case():

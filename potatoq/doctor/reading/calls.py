@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from potatoq.doctor.reading.statements import Interpreter
 
 _CONVERSIONS = {f"builtins.{function.__name__}": function for function in (int, float, str, bool, min, max)}
+_WORDS = {"True": True, "False": False, "None": None}
 _TEXT_METHODS = ("lower", "upper", "strip", "rstrip", "startswith")
 _READS_ENVIRONMENT = re.compile(r"(^|[._]|get)env(iron)?([._]|$)|^(decouple\.)?config$")
 _SHORTHANDS = {"broker": "broker_url", "backend": "result_backend"}
@@ -28,6 +29,9 @@ def evaluate(reader: Interpreter, node: ast.Call) -> Any:
     name = dotted(node.func)
     if node.args and _READS_ENVIRONMENT.search(name) and (found := _from_environment(reader, node, name)):
         return found.value
+    for argument in (*node.args, *(word.value for word in node.keywords)):
+        if isinstance(argument, ast.Call) and dotted(argument) == "globals" and name != "exec":
+            reader.update(reader.scopes[-1], None, node, f"{name}(), which is given globals()")
     wants_anything = name.endswith(("Celery", "update", "from_object"))
     callee = reader.project.resolve(reader.reference(node.func), only_with_signs=not wants_anything).value
     if isinstance(callee, Member):
@@ -60,6 +64,10 @@ def _from_environment(reader: Interpreter, node: ast.Call, name: str) -> Entry |
 def _library(reader: Interpreter, node: ast.Call, name: str) -> Any:
     if name in _CONVERSIONS and not node.keywords:
         return apply(_CONVERSIONS[name], *map(reader.value, node.args))
+    if name == "ast.literal_eval":
+        return apply(
+            lambda text: _WORDS[text] if text in _WORDS else int(text), *map(reader.value, node.args)
+        )
     if name == "datetime.timedelta" or name.endswith("timezone.timedelta"):
         units = {word.arg or "": reader.value(word.value) for word in node.keywords}
         units |= zip(("days", "seconds"), map(reader.value, node.args), strict=False)

@@ -86,6 +86,13 @@ def uses_quorum_queues(system: System) -> bool:
     )
 
 
+def _broker_delays(system: System) -> bool:
+    """Celery leaves a delay to RabbitMQ only with quorum queues, and an exchange that is not direct."""
+    if system.broker is not Broker.RABBITMQ or not uses_quorum_queues(system):
+        return False
+    return bool(system.setting("task_default_exchange_type") != "direct" or system.setting("task_queues"))
+
+
 def queue_arguments(system: System, name: str) -> list[object]:
     """Return one argument of each queue in task_queues."""
     queues = system.setting("task_queues")
@@ -241,8 +248,7 @@ def slow_recovery(system: System) -> Hit | None:
 @rule(
     ERROR,
     brokers=[Broker.RABBITMQ],
-    # With quorum queues, Celery leaves delayed messages to RabbitMQ.
-    each=lambda system: [*(() if uses_quorum_queues(system) else delays(system)), *late_limits(system)],
+    each=lambda system: [*(() if _broker_delays(system) else delays(system)), *late_limits(system)],
     fix="Raise consumer_timeout in rabbitmq.conf, or shorten the delay or the limit.",
     potatoq="Holds no delayed task in a worker, and asks for a consumer timeout that fits.",
     shown_by="consumer_timeout",
@@ -312,6 +318,6 @@ def far_eta(system: System, hold: Hold) -> Hit | None:
     """A delayed task waits in a worker's memory, and many of them exhaust it."""
     if hold.setting == "eta" and isinstance(hold.entry.value, Unknown):
         return at(hold.entry, f"{hold.what} may be any time.", "eta", severity=NOTE)
-    if hold.seconds < 900 or (system.broker is Broker.RABBITMQ and uses_quorum_queues(system)):
+    if hold.seconds < 900 or _broker_delays(system):
         return None
     return at(hold.entry, f"{hold.what} is {span(hold.seconds)}.", hold.setting)

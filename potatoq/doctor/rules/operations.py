@@ -125,11 +125,16 @@ def rate_limit_per_worker(system: System) -> Hit | None:
     return at_rate_limit(system, limited[0], detail, severity=None if count else NOTE)
 
 
-@rule(WARNING, each=each_worker, fix="Use the prefork pool for tasks that need a limit.")
+@rule(
+    WARNING,
+    each=each_worker,
+    fix="Use the prefork pool for tasks that need a limit.",
+    potatoq="Enforces time limits in every pool.",
+)
 def time_limit_not_enforced(system: System, worker: Command | None) -> Hit | None:
     """Celery's threads and solo pools accept time limits and do not enforce them."""
     pool = system.setting("worker_pool", worker)
-    if system.is_on_celery and pool in ("threads", "solo") and system.tasks_where(system.time_limit):
+    if pool in ("threads", "solo") and system.tasks_where(system.time_limit):
         return at_flag(system, worker, "worker_pool", f"The pool is {pool}.")
     return None
 
@@ -198,7 +203,8 @@ def beat_state_in_container(system: System, command: Command) -> Hit | None:
 def logging_hijacked(system: System) -> Hit | None:
     """A worker removes the root logger's handlers."""
     name = "worker_hijack_root_logger"
-    if system.entry("LOGGING") and "setup_logging" not in system.names_read and system.setting(name):
+    is_configured = system.entry("LOGGING") and system.setting("LOGGING")
+    if is_configured and "setup_logging" not in system.names_read and system.setting(name):
         return at_setting(system, name, "LOGGING is set, and nothing protects it.")
     return None
 

@@ -61,7 +61,7 @@ def written(system: System) -> Iterator[Written]:
     for layer in system.layers:
         for key, entry in layer.entries.items():
             if is_addressed_to_us(key, system.namespace) or _is_unprefixed(system, key):
-                yield key, entry
+                yield key, entry._replace(variable=None)  # a key is wrong whatever its value
 
 
 def _is_unprefixed(system: System, key: Any) -> bool:
@@ -176,7 +176,7 @@ def unknown_setting(system: System, subject: Written) -> Hit | None:
     """Neither Celery nor this project's code reads the key."""
     key, entry = subject
     stem = _stem(system, key)
-    is_known = canonical(key, system.namespace) in SETTINGS or key in system.names_read
+    is_known = canonical(key, system.namespace) in SETTINGS or key in (*system.names_read, *_VARIABLES)
     is_helper = key.islower() and not key.startswith(("task_", "worker_", "broker_", "result_", "beat_"))
     if is_known or is_helper or stem.startswith(_LIBRARIES) or stem in _TRANSPORT_OPTIONS:
         return None
@@ -217,28 +217,18 @@ def ignored_task_option(system: System, subject: tuple[Task, str, Entry]) -> Hit
 
 
 @rule(
-    ERROR,
-    each=lambda system: [
-        name
-        for name in (
-            "task_time_limit",
-            "task_soft_time_limit",
-            "worker_prefetch_multiplier",
-            "worker_max_tasks_per_child",
-            "result_expires",
-        )
-        if system.entry(name)
-    ],
+    WARNING,
+    each=lambda system: ("task_time_limit", "task_soft_time_limit", "worker_max_tasks_per_child"),
     fix="Convert it with int().",
     potatoq="Converts numbers that are given as text.",
 )
 def number_as_text(system: System, name: str) -> Hit | None:
-    """Celery does not convert text to a number, and fails when it comes to use the value."""
+    """Celery keeps the text: a count stops the worker, and two time limits are compared as words."""
     entry = system.entry(name)
     if entry and isinstance(entry.value, str) and seconds(entry.value):
-        return at(entry, f"{name} is a string.", name)
+        return at(entry, f"{name} is a string.", name, severity=None if "limit" in name else ERROR)
     if entry and entry.is_raw_text:
-        return Hit(entry.place, f"{name} is a string whenever its variable is set.", name, WARNING)
+        return Hit(entry.place, f"{name} is a string whenever its variable is set.", name)
     return None
 
 

@@ -24,7 +24,7 @@ def _chooses(system: System, task: Task, option: str) -> bool:
     return bool(system.declared(task, option) or system.entry(f"task_{option}"))
 
 
-@change(fix="Make them safe to repeat, or mark them with acks_late=False or --at-most-once.")
+@change(fix="Mark what is not safe to repeat with acks_late=False or --at-most-once.")
 def may_run_twice(system: System) -> Hit | None:
     """A task that is interrupted runs again, where Celery dropped it."""
     tasks = system.tasks_where(

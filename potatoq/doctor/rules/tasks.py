@@ -19,7 +19,8 @@ def _chords(system: System) -> list[Construct]:
 
 
 def _has_backend(system: System) -> bool:
-    return bool(system.entry("result_backend") and (system.entry("result_backend") or Entry(None)).value)
+    entry = system.entry("result_backend")
+    return bool(entry and entry.value)
 
 
 @rule(
@@ -183,7 +184,7 @@ def get_on_ignored_result(system: System, wait: Wait) -> Hit | None:
 
 @rule(ERROR, each=lambda system: system.waits, fix="Use a chain or a chord.")
 def get_inside_task(system: System, wait: Wait) -> Hit | None:
-    """Waiting for a result in a task raises RuntimeError, or with that guard off deadlocks a full pool."""
+    """Waiting in a task raises RuntimeError, or with that guard off can deadlock a full pool."""
     if wait.waiter is None:
         return None
     return Hit(
