@@ -142,6 +142,10 @@ CASES = [
     in_config("global-rate-limit", "task_track_started = True", "worker_disable_rate_limits = True", code=task("rate_limit='1/s'")),
     in_code("retries-back-off", task("bind=True", "self.retry()"), "retry()", "retry(countdown=5)"),
     in_command("recycled-processes", "worker -l info", "-l info", "--max-tasks-per-child=100"),
+    in_command("recycled-processes", "worker -P prefork", "prefork", "gevent"),
+    in_command("shared-process-killed", "worker -P gevent", "gevent", "prefork"),
+    in_config("may-run-twice", "task_track_started = True", "task_reject_on_worker_lost = True", LATE),
+    in_config("unknown-scheduled-task", "beat_schedule = {'a': {'task': 'shop.gone'}}", "beat_schedule = {'a': {'task': 'library.gone'}, 'b': {'task': 'shop.other'}}", code=task("")),
     in_config("setting-without-effect", "worker_state_db = 'state'", "worker_state_db = None"),
     in_config("unsupported-broker", "broker_url = 'sqs://'", "broker_url = 'sentinel://a'"),
     in_config("unsupported-backend", "result_backend = 'mongodb://a'", "result_backend = 'django-db'"),
@@ -176,7 +180,10 @@ def test_real_celery_compares_time_limits_that_are_text_as_words():
     with Celery(
         broker="memory://", set_as_current=False, task_soft_time_limit="60", task_time_limit="120"
     ) as app:
-        job = app.task(name="job", shared=False)(lambda: None)
+
+        @app.task(shared=False)
+        def job(): ...
+
         with pytest.raises(ValueError, match="soft_time_limit must be less"):
             job.delay()
 

@@ -13,6 +13,7 @@ from typing import Any
 from potatoq.doctor.facts import Construct, Import, Publish, System, Task, Wait
 from potatoq.doctor.reading.configuration import plain
 from potatoq.doctor.reading.expressions import dotted
+from potatoq.doctor.reading.files import module_name
 from potatoq.doctor.reading.objects import Function, Symbol
 from potatoq.doctor.reading.project import Project
 from potatoq.doctor.reading.statements import Interpreter
@@ -132,7 +133,9 @@ class Scanner:
         task = None
         if any(name.endswith("task") for name in decorators):
             task = self._tasks.of(Function(node, self._reader(context.functions).scopes, self._path))
-            self._system.tasks += [task] if task else []
+            if task:
+                self._system.tasks.append(task)
+                self._system.task_modules[module_name(self._path)] = self._project.module(self._path).entries
         transaction = "@atomic" if any(name.endswith("atomic") for name in decorators) else None
         takes_request = any(argument.arg == "request" for argument in node.args.args[:2])
         if (

@@ -111,7 +111,8 @@ def _source(project: Project, app: App, system: System) -> Table | None:
     is_django = getattr(source, "dotted", None) in _DJANGO
     stand_in = None if is_django else _likeliest_settings(project)
     if stand_in and _count_settings(stand_in) > _count_settings(app.conf):
-        message = f"The app's settings cannot be followed, so those in {stand_in.place.file.name} are taken"
+        file = (stand_in.place.file or Path()).name
+        message = f"The app's settings cannot be followed, so those in {file} are taken"
         system.unresolved[message, given.place] = None
         app.conf.gap = None
         return stand_in

@@ -24,11 +24,18 @@ def _chooses(system: System, task: Task, option: str) -> bool:
     return bool(system.declared(task, option) or system.entry(f"task_{option}"))
 
 
+def _shares_process(system: System, worker: Command | None) -> bool:
+    kind = POOLS.get(str(system.setting("worker_pool", worker)))
+    return bool(kind and kind.runner)
+
+
 @change(fix="Mark what is not safe to repeat with acks_late=False or --at-most-once.")
 def may_run_twice(system: System) -> Hit | None:
     """A task that is interrupted runs again, where Celery dropped it."""
     tasks = system.tasks_where(
-        lambda task: not is_late(system, task) and not _chooses(system, task, "acks_late")
+        lambda task: (
+            not _chooses(system, task, "reject_on_worker_lost" if is_late(system, task) else "acks_late")
+        )
     )
     return (
         at_setting(system, "task_acks_late", f"After a crash, {naming(system, tasks)} may run twice.")
@@ -45,7 +52,7 @@ def at_most_once(system: System) -> Hit | None:
     return at_option(system, tasks[0], "acks_late", detail) if detail else None
 
 
-@change(fix="Give longer tasks a time_limit, or set task_time_limit = None.")
+@change(fix="Give longer tasks a time_limit, or lift it with --time-limit none or task_time_limit = None.")
 def default_time_limit(system: System) -> Hit | None:
     """A task with no time limit gets one."""
     tasks = system.tasks_where(
@@ -70,6 +77,16 @@ def global_rate_limit(system: System) -> Hit | None:
     tasks = [task for task in rate_limited(system) if system.option(task, "rate_limit_scope") != "worker"]
     detail = tasks and f"All workers together keep to the rate limit of {naming(system, tasks)}."
     return at_rate_limit(system, tasks[0], detail) if detail else None
+
+
+@change(fix="Use prefork for tasks that may not stop when they are asked to.")
+def shared_process_killed(system: System) -> Hit | None:
+    """Time limits are enforced in every pool, if need be by killing a process that tasks share."""
+    for worker in (one for one in system.each_worker if _shares_process(system, one)):
+        pool = system.setting("worker_pool", worker)
+        detail = f"In the {pool} pool, a task that outlasts its time limit can restart the tasks beside it."
+        return at_flag(system, worker, "worker_pool", detail)
+    return None
 
 
 @change(fix="To keep a fixed delay, set default_retry_delay.")
@@ -101,7 +118,9 @@ def _inert(system: System) -> Iterator[tuple[str, Entry, str]]:
 def recycled_processes(system: System) -> Hit | None:
     """What a process has loaded or cached is lost when it is replaced."""
     name = "worker_max_tasks_per_child"
-    if system.entry(name) or any(system.setting(name, worker) for worker in system.each_worker):
+    if system.entry(name) or all(
+        system.setting(name, one) or _shares_process(system, one) for one in system.each_worker
+    ):
         return None
     return at_setting(system, name, f"A process is replaced after {SETTINGS[name].default:,} tasks.")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from potatoq.doctor.facts import Broker, Construct, Publish, System, Task, Wait
 from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at, at_option, at_setting, naming, rule, span
 from potatoq.doctor.rules.delivery import is_late, queue_arguments, uses_quorum_queues
-from potatoq.doctor.values import Entry
+from potatoq.doctor.values import Entry, Table
 
 
 def _tasks(system: System) -> list[Task]:
@@ -250,6 +250,24 @@ def unnamed_task(system: System) -> Hit | None:
     return (
         Hit(unnamed[0].place, f"There is no name= on {naming(system, unnamed)}.", "name") if unnamed else None
     )
+
+
+def _scheduled_names(system: System) -> list[Entry]:
+    written = system.entry("beat_schedule")
+    entries = written.value.entries.values() if written and isinstance(written.value, Table) else ()
+    names = (entry.value.entries.get("task") for entry in entries if isinstance(entry.value, Table))
+    return [name for name in names if name and isinstance(name.value, str)]
+
+
+@rule(WARNING, each=_scheduled_names, fix="Correct the name, or delete the entry.", shown_by="unknown_task")
+def unknown_scheduled_task(system: System, name: Entry) -> Hit | None:
+    """Beat sends a task that no worker knows, so it never runs."""
+    module, _, function = name.value.rpartition(".")
+    # A name in any other module may belong to a library, or to another app.
+    is_missing = module in system.task_modules and function not in system.task_modules[module]
+    if is_missing and all(task.name != name.value for task in system.tasks):
+        return Hit(name.place, f"{module} has no task {function}.", "beat_schedule")
+    return None
 
 
 @rule(WARNING, each=_tasks, fix="Give one of them another name.")
