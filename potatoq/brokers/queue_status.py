@@ -1,0 +1,51 @@
+"""One look at each queue, as `status`, the dashboard and the metrics show it."""
+
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from potatoq.brokers.contract import Broker
+from potatoq.brokers.shared_state import PAUSED_QUEUES
+from potatoq.protocol.message import UnreadableMessage
+
+
+@dataclass(frozen=True)
+class QueueStatus:
+    """A count of None is one that this broker cannot give."""
+
+    name: str
+    ready: int
+    running: int | None
+    delayed: int | None
+    throttled: int | None
+    failed: int
+    # Seconds for which a ready message has waited. None if none says when it was sent: Celery's do not.
+    oldest_age: float | None
+    paused: bool
+    estimated: tuple[str, ...] = ()  # the names of the counts that are estimates
+
+
+def read_queues(broker: Broker, names: Collection[str], and_others: bool = False) -> list[QueueStatus]:
+    """Describe the named queues, and perhaps all others that the broker knows. A backlog adds no cost."""
+    paused, now = broker.state.read(PAUSED_QUEUES), broker.state.now()
+    failed: Counter[str] = Counter()
+    for group, count in broker.dead_letters.counts().items():
+        failed[group.queue] += count
+
+    def describe(name: str) -> QueueStatus:
+        depth, estimated = broker.inspection.glance(name)
+        age = _oldest_age(broker, name, now) if depth.ready else None
+        counts = (depth.ready, depth.running, depth.delayed, depth.throttled, failed[name])
+        return QueueStatus(name, *counts, age, name in paused, estimated)
+
+    others = (*broker.inspection.queues(), *failed, *paused) if and_others else ()
+    return [describe(name) for name in sorted({*names, *others})]
+
+
+def _oldest_age(broker: Broker, queue: str, now: float) -> float | None:
+    ages = []
+    for raw in broker.inspection.heads(queue):
+        with suppress(UnreadableMessage):
+            ages.append(broker.decode(raw).waited(now))
+    return max((age for age in ages if age is not None), default=None)

@@ -1,0 +1,109 @@
+"""`potatoq delayed`."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import click
+
+from potatoq.admin import audit
+from potatoq.admin import delayed as admin
+from potatoq.admin.delayed import DelayedTask
+from potatoq.brokers.contract import Capability
+from potatoq.cli.invocation import Invocation
+from potatoq.cli.output import counted, duration, json_option, print_json, print_table, timeout_option, timestamp
+from potatoq.utils.printable import inert
+
+MOST_LISTED = 10_000
+_ARGUMENTS_WIDTH = 60
+_NO_INDEX = "This broker cannot show the tasks that it delays. Set state_url to keep an index of them."
+_ids_argument = click.argument("ids", nargs=-1, required=True, metavar="ID...")
+
+
+@click.group()
+def delayed() -> None:
+    """Look at, cancel or hurry tasks that wait for their time."""
+
+
+@delayed.command("list")
+@click.option(
+    "--limit", type=click.IntRange(1, MOST_LISTED), metavar="N", default=50, show_default=True, help="How many."
+)
+@click.option("--reveal", is_flag=True, allow_from_autoenv=False, help="Show argument values, not types.")
+@timeout_option
+@json_option
+@click.pass_obj
+def list_tasks(cli: Invocation, limit: int, reveal: bool, timeout: float, as_json: bool) -> None:
+    """List delayed tasks, soonest first: the broker's, and those that Celery workers hold."""
+    found = admin.waiting(cli.app, limit + 1, reveal, timeout)
+    shown = found[:limit]
+    if reveal and shown:
+        _record(cli, "delayed.reveal", [task.id for task in shown])
+    if as_json:
+        print_json([asdict(task) for task in shown])
+    elif shown:
+        headings = ["ID", "DUE AT", "IN", "TASK", "QUEUE", "HELD BY", "ARGUMENTS"]
+        print_table(headings, (_row(task, whole=reveal) for task in shown))
+    else:
+        cli.echo("No delayed tasks.")
+    if len(found) > limit:
+        cli.echo(f"These are the soonest {limit:,}. Raise --limit for more.", err=True)
+    if not _is_indexed(cli):
+        cli.echo(_NO_INDEX, err=True)
+
+
+def _row(task: DelayedTask, whole: bool) -> list[str]:
+    arguments = " ".join(json.dumps(each, ensure_ascii=False, default=str) for each in (task.args, task.kwargs))
+    if not whole and len(arguments) > _ARGUMENTS_WIDTH:
+        arguments = arguments[: _ARGUMENTS_WIDTH - 3] + "..."
+    left = task.due - time.time()
+    due = [timestamp(task.due), duration(left) if left > 0 else "due"]
+    return [task.id, *due, task.task, task.queue, task.held_by or "broker", arguments]
+
+
+@delayed.command()
+@_ids_argument
+@timeout_option
+@click.pass_obj
+def cancel(cli: Invocation, ids: tuple[str, ...], timeout: float) -> None:
+    """Revoke delayed tasks, at once and for good."""
+    wanted = list(dict.fromkeys(ids))
+    found = admin.among_waiting(cli.app, wanted, timeout) if _is_indexed(cli) else wanted
+    if found:
+        _record(cli, "delayed.cancel", found)
+        admin.cancel(cli.app, found)
+    cli.echo(f"Cancelled {counted(len(found), 'task')}.")
+    _fail_for(cli, wanted, found, "is not delayed. See `potatoq task ID`, or use `potatoq control revoke ID`.")
+
+
+@delayed.command()
+@_ids_argument
+@click.pass_obj
+def run(cli: Invocation, ids: tuple[str, ...]) -> None:
+    """End the delay of tasks that wait in the broker."""
+    if not _is_indexed(cli):
+        raise click.ClickException(_NO_INDEX)
+    wanted = list(dict.fromkeys(ids))
+    found = admin.among_waiting(cli.app, wanted, timeout=0)
+    if found:
+        _record(cli, "delayed.run", found)
+        found = admin.run_now(cli.app, found)
+    cli.echo(f"Made {counted(len(found), 'task')} ready.")
+    problem = "is not delayed in the broker. One that a Celery worker holds cannot start early."
+    _fail_for(cli, wanted, found, f"{problem} See `potatoq task ID`.")
+
+
+def _is_indexed(cli: Invocation) -> bool:
+    return Capability.LIST_DELAYED in cli.app.broker.capabilities
+
+
+def _record(cli: Invocation, action: str, task_ids: Sequence[str]) -> None:
+    audit.record(cli.app, audit.command_line_user(), action, task_ids)
+
+
+def _fail_for(cli: Invocation, wanted: list[str], found: list[str], problem: str) -> None:
+    if missing := sorted(set(wanted).difference(found)):
+        for task_id in missing:
+            cli.echo(f"{inert(task_id)} {problem}", err=True)
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,60 @@
+"""`potatoq task`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import click
+
+from potatoq.admin.tasks import Place, Sighting, Whereabouts, locate
+from potatoq.cli.invocation import Invocation
+from potatoq.cli.output import json_option, print_json, timeout_option, timestamp
+from potatoq.utils.printable import inert
+
+
+@click.command()
+@click.argument("task_id", metavar="ID")
+@timeout_option
+@json_option
+@click.pass_obj
+def task(cli: Invocation, task_id: str, timeout: float, as_json: bool) -> None:
+    """Say where one task is. It fails if the task is not found."""
+    if not task_id.strip():
+        raise click.UsageError("The ID is empty. Give the id that `.delay()` returned.")
+    found = locate(cli.app, task_id.strip(), timeout)
+    if as_json:
+        print_json(asdict(found))
+    else:
+        for line in _lines(found, has_backend=cli.app.backend.enabled):
+            cli.echo(inert(line))
+    if not found.is_known:
+        raise click.exceptions.Exit(1)
+
+
+def _lines(found: Whereabouts, has_backend: bool) -> Iterator[str]:
+    for sighting in found.sightings:
+        yield f"{sighting.task or 'The task'} {_where(sighting)}"
+    if found.revoked:
+        yield "It is revoked, so no Potatoq worker will start it."
+    if found.state:
+        yield f"Its stored state is {found.state}."
+    if not found.is_known:
+        yield f"No task has been found with the id {found.id!r}. One that ends without a result leaves no trace."
+        if not has_backend:
+            yield "No result backend was asked. Add -A or --result-backend."
+        yield from (f"Not searched: {place}." for place in found.unsearched)
+
+
+def _where(seen: Sighting) -> str:
+    at = timestamp(seen.at) if seen.at else "an unknown time"
+    match seen.place:
+        case Place.READY:
+            return f"is ready, at place {seen.position:,} in the queue {seen.queue}."
+        case Place.DELAYED:
+            holder = f"the memory of {seen.worker}" if seen.worker else "the broker"
+            return f"is delayed until {at}, in {holder}, for the queue {seen.queue}."
+        case Place.RESERVED:
+            return f"is prefetched by {seen.worker}, and has not started."
+        case Place.RUNNING:
+            return f"has been running on {seen.worker} since {at}."
+        case Place.FAILED:
+            return f"failed at {at} ({seen.error}). See `potatoq failed show {seen.letter_id}`."
