@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from potatoq.admin import queues as queue_admin
 from potatoq.beat.ledger import ROLE_PREFIX, ROLES
-from potatoq.protocol.message import UnreadableMessage
+from potatoq.brokers.queue_status import QueueStatus as QueueStatus
+from potatoq.brokers.queue_status import read_queues
 
 if TYPE_CHECKING:
     from potatoq.admin.workers import WorkerInfo
@@ -19,44 +20,27 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class QueueStatus:
-    """A count of None is one that this broker cannot give."""
+class Totals:
+    """Counts since a worker started. Celery's tell only how many tasks they have begun."""
 
-    name: str
-    ready: int
-    running: int | None
-    delayed: int | None
-    throttled: int | None
-    failed: int
-    # Seconds for which a ready message has waited. None if none says when it was sent: Celery's do not.
-    oldest_age: float | None
-    paused: bool
-    estimated: tuple[str, ...] = ()  # the names of the counts that are estimates
+    started: int
+    failed: int | None = None
+    # Of the time that tasks waited to be claimed, which a worker measures only with --http-port.
+    waited_seconds: float | None = None
+    waited_count: int | None = None
 
 
 def queues(app: Potatoq, also: Sequence[str] = ()) -> list[QueueStatus]:
-    """Describe every queue that the broker knows, and those in `also`. A backlog adds no cost."""
-    broker = app.broker
-    paused, now = queue_admin.paused(broker), broker.state.now()
-    failed: Counter[str] = Counter()
-    for group, count in broker.dead_letters.counts().items():
-        failed[group.queue] += count
-
-    def describe(name: str) -> QueueStatus:
-        depth, estimated = broker.inspection.glance(name)
-        age = _oldest_age(broker, name, now) if depth.ready else None
-        counts = (depth.ready, depth.running, depth.delayed, depth.throttled, failed[name])
-        return QueueStatus(name, *counts, age, name in paused, estimated)
-
-    return [describe(name) for name in sorted({*broker.inspection.queues(), *failed, *paused, *also})]
+    """Describe every queue that the broker knows, and those in `also`."""
+    return read_queues(app.broker, also, and_others=True)
 
 
-def _oldest_age(broker: Broker, queue: str, now: float) -> float | None:
-    ages = []
-    for raw in broker.inspection.heads(queue):
-        with suppress(UnreadableMessage):
-            ages.append(broker.decode(raw).waited(now))
-    return max((age for age in ages if age is not None), default=None)
+def totals(workers: Sequence[WorkerInfo]) -> dict[str, Totals]:
+    def read(stats: dict[str, Any]) -> Totals:
+        tally = stats.get("tally", {})
+        return Totals(sum(stats.get("total", {}).values()), *map(tally.get, ("failed", "waited_seconds", "waited_count")))
+
+    return {worker.name: read(worker.stats) for worker in workers}
 
 
 def beat_leaders(app: Potatoq) -> dict[str, str | None]:

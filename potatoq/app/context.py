@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from potatoq.protocol.message import SENT_HEADER
+
 if TYPE_CHECKING:
     from potatoq.brokers.outbox import Outbox
 
@@ -156,4 +158,4 @@ class Context:
         return f"<Context: {self.task}[{self.id}]>"
 
 
-_STANDARD = frozenset({*vars(Context), "lang", "compression", "redelivered"})
+_STANDARD = frozenset({*vars(Context), "lang", "compression", "redelivered", SENT_HEADER})

@@ -27,7 +27,7 @@ def add_task_context(record: logging.LogRecord) -> bool:
     task_id = task_name = NO_TASK
     if top := current.frame.get():
         request = current.request() or top[1]  # a task that is called as a function has no id
-        task_id, task_name = inert(str(request.id)), top[0].name
+        task_id, task_name = inert(str(request.id)), inert(top[0].name)
     record.__dict__.setdefault("task_id", task_id)
     record.__dict__.setdefault("task_name", task_name)
     return True

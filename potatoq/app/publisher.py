@@ -17,7 +17,7 @@ from potatoq.app.priority import checked_rank, nearest_step
 from potatoq.brokers import open_broker
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import Outgoing, Route
-from potatoq.protocol.message import RANK_HEADER, Message
+from potatoq.protocol.message import RANK_HEADER, SENT_HEADER, Message
 from potatoq.utils.functional import maybe_list
 from potatoq.utils.nodenames import anon_nodename
 from potatoq.utils.reprs import bounded_repr
@@ -205,6 +205,7 @@ class Publisher:
         }
         if "headers" in options:
             headers.update(take("headers"))
+        headers[SENT_HEADER] = time.time()
         return headers
 
     def _schedule(self, headers: dict[str, Any], options: dict[str, Any]) -> float | None:

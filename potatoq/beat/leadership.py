@@ -29,6 +29,7 @@ class Leadership:
         self.lease = float(app.conf.task_lease_seconds)
         self.stuck_after = max(10 * self.lease, 300)
         self.progress = time.monotonic()  # the main loop sets it
+        self.connected_until = 0.0  # until when the broker's last answer counts
         self._held = (0, 0.0)  # the term, and when its lease ends
         self._grace = Grace(self.lease, LONGEST_ROUND)
         self._last_note = ""
@@ -40,6 +41,9 @@ class Leadership:
         """A number that changes whenever another may have led in between. None while we do not lead."""
         term, ends = self._held
         return term if time.monotonic() < ends else None
+
+    def is_stuck(self) -> bool:
+        return time.monotonic() - self.progress > self.stuck_after
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -61,15 +65,17 @@ class Leadership:
                 standing = self._campaign()
                 if self._do_chores():
                     pause = 0.0
+                self.connected_until = time.monotonic() + self.lease
                 self._note(standing)
             except Exception as error:  # whatever it is, the schedule must go on once it is mended
+                self.connected_until = 0.0
                 self._grace.interrupt()
                 self._note(f"Beat cannot use the broker, and keeps trying: {error}")
 
     def _campaign(self) -> str:
         """Take or keep the lease if we may, and say where we stand."""
         started, state = time.monotonic(), self.app.broker.state
-        if started - self.progress > self.stuck_after:
+        if self.is_stuck():
             return f"The scheduler has been stuck for {self.stuck_after:g} s. Another beat may lead."
         if state.lead(self.role, self.candidate, self.lease):
             if not self.term:

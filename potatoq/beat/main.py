@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from potatoq import __version__
@@ -15,6 +15,9 @@ from potatoq.beat.persistent import PersistentScheduler
 from potatoq.beat.service import Service, find_scheduler
 from potatoq.exceptions import BrokerUnavailable
 from potatoq.utils.printable import inert, mask_passwords
+from potatoq.utils.nodenames import default_nodename
+from potatoq.worker.health import Monitoring, probes
+from potatoq.beat.health import BeatVitals
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
@@ -32,6 +35,7 @@ class BeatOptions:
     no_color: bool = False
     quiet: bool = False
     embedded: bool = False
+    monitoring: Monitoring = field(default_factory=Monitoring)
 
 
 def run_beat(app: Potatoq, options: BeatOptions) -> None:
@@ -44,8 +48,7 @@ def run_beat(app: Potatoq, options: BeatOptions) -> None:
         remote_control=options.remote_control,
         hostname=options.hostname,
     )
-    if not options.quiet:
-        print(_banner(service), file=sys.__stdout__, flush=True)
+    banner = None if options.quiet else _banner(service)  # its errors should come before stderr is redirected
     app.log.setup(
         options.loglevel,
         options.logfile,
@@ -53,10 +56,14 @@ def run_beat(app: Potatoq, options: BeatOptions) -> None:
         redirect_level=app.conf.worker_redirect_stdouts_level,
         colorize=False if options.no_color else None,
     )
+    options.monitoring.format_logs()
+    if banner:
+        options.monitoring.show_banner(banner)
     _stop_on_signals(service)
-    for warning in _warnings(service):
-        logger.warning("%s", warning)
-    service.start(embedded_process=options.embedded)
+    with probes(options.monitoring, BeatVitals(service), default_nodename(options.hostname, "celerybeat")):
+        for warning in _warnings(service):
+            logger.warning("%s", warning)
+        service.start(embedded_process=options.embedded)
 
 
 def _banner(service: Service) -> str:

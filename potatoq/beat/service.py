@@ -63,7 +63,8 @@ class Service:
         self.scheduler_cls = scheduler_cls or self.scheduler_cls or conf.beat_scheduler
         self.remote_control = conf.beat_enable_remote_control if remote_control is None else remote_control
         self.taking_over = False  # `beat_init` may block for minutes, as RedBeat's does on its lock
-        self._stopping = False
+        self.stopping = False
+        self.leadership: Leadership | None = None
         self._stopped = threading.Event()
 
     def get_scheduler(self, lazy: bool = False) -> Scheduler:
@@ -80,17 +81,17 @@ class Service:
         with ExitStack() as stack:
             stack.callback(self._stopped.set)
             find_scheduler(self.scheduler_cls)
-            leadership = stack.enter_context(Leadership(self.app))
+            leadership = self.leadership = stack.enter_context(Leadership(self.app))
             if self.remote_control:
                 stack.enter_context(answering_pings(self.app, self.hostname, leadership))
-            while not self._stopping:
+            while not self.stopping:
                 if term := leadership.term:
                     self._lead(leadership, term, embedded_process)
                 self._sleep(RETRY_SECONDS, leadership, None)
 
     def stop(self, wait: bool = False) -> None:
         """Safe in a signal handler, without `wait`."""
-        self._stopping = True
+        self.stopping = True
         if wait:
             self._stopped.wait()
 
@@ -104,7 +105,7 @@ class Service:
             with ExitStack() as stack:
                 stack.callback(self.sync)
                 self._take_over(embedded)
-                while leadership.term == term and not self._stopping:
+                while leadership.term == term and not self.stopping:
                     self._sleep(self._tick(), leadership, term)
         except BrokerUnavailable as error:
             logger.warning("Cannot start the scheduler yet: %s", error)
@@ -133,6 +134,6 @@ class Service:
         """Sleep, but no longer than this term lasts."""
         leadership.progress = now = time.monotonic()
         deadline = now + seconds
-        while now < deadline and leadership.term == term and not self._stopping:
+        while now < deadline and leadership.term == term and not self.stopping:
             time.sleep(min(deadline - now, POLL_SECONDS))
             leadership.progress = now = time.monotonic()

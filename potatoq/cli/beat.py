@@ -12,6 +12,8 @@ from potatoq.beat.main import BeatOptions, run_beat
 from potatoq.cli.daemon import Daemon, daemon_options, daemonized
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.params import LOG_LEVEL, SECONDS
+from potatoq.cli.monitoring import monitoring_options
+from potatoq.worker.health import Monitoring
 
 
 @click.command()
@@ -29,6 +31,7 @@ from potatoq.cli.params import LOG_LEVEL, SECONDS
 )
 @click.option("-n", "--hostname", metavar="NAME", help="The name that answers. The default is celerybeat@%h.")
 @daemon_options
+@monitoring_options
 @click.pass_obj
 def beat(cli: Invocation, /, daemon: Daemon, schedule: str | None, **flags: Any) -> None:
     """Send periodic tasks. Any number of beats may run."""
@@ -50,6 +53,7 @@ def beside_worker(cli: Invocation, daemon: Daemon, flags: dict[str, Any]) -> Abs
         no_color=cli.no_color,
         quiet=True,
         embedded=True,
+        monitoring=Monitoring(json_log=flags["monitoring"].json_log),
     )
     if cli.app.broker.config.url.startswith("memory://"):
         raise click.UsageError("-B runs beat in a process of its own, which cannot reach memory://. Use -b.")

@@ -26,6 +26,7 @@ COMMANDS = {
     "check": "potatoq.cli.check:check",
     "control": "potatoq.cli.control:control",
     "db": "potatoq.cli.db:db",
+    "delayed": "potatoq.cli.delayed:delayed",
     "doctor": "potatoq.cli.doctor:doctor",
     "failed": "potatoq.cli.failed:failed",
     "inspect": "potatoq.cli.control:inspect",
@@ -38,7 +39,8 @@ COMMANDS = {
     "run": "potatoq.cli.run:run",
     "schedule": "potatoq.cli.schedule:schedule",
     "shell": "potatoq.cli.shell:shell",
-    "status": "potatoq.cli.control:status",
+    "status": "potatoq.cli.status:status",
+    "task": "potatoq.cli.task:task",
     "worker": "potatoq.cli.worker:worker",
 }
 

@@ -7,10 +7,14 @@ from datetime import UTC, datetime
 
 import click
 
+from potatoq.cli.params import SECONDS
 from potatoq.utils.printable import inert
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_option = click.option("-f", "--force", is_flag=True, help="Do not ask first.")
+timeout_option = click.option(
+    "-t", "--timeout", type=SECONDS, default=1.0, help="Seconds to wait for workers. 0 asks none."
+)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -45,3 +49,12 @@ def counted(number: int, noun: str) -> str:
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def duration(seconds: float) -> str:
+    """Return the two largest units, as in 3h 20m."""
+    whole = int(seconds)
+    for large, small, size, smaller in (("d", "h", 86400, 3600), ("h", "m", 3600, 60), ("m", "s", 60, 1)):
+        if whole >= size:
+            return f"{whole // size:,}{large} {whole % size // smaller}{small}"
+    return f"{whole}s"

@@ -16,6 +16,7 @@ from potatoq.app.settings import SETTINGS
 from potatoq.cli.daemon import Daemon, daemon_options, daemonized
 from potatoq.cli.find_app import import_failure
 from potatoq.cli.invocation import Invocation
+from potatoq.cli.monitoring import monitoring_options
 from potatoq.cli.params import LOG_LEVEL, NAMES, NODE_NAME, SECONDS, Parsed, seconds, split_names
 from potatoq.exceptions import BrokerUnavailable
 from potatoq.utils.nodenames import default_nodename
@@ -129,6 +130,7 @@ _RECYCLING = Parsed(
 @click.option("-s", "--schedule-filename", "--schedule", metavar="PATH", help="With -B, as beat's -s.")
 @click.option("--scheduler", metavar="CLASS", help="With -B, as beat's -S.")
 @daemon_options
+@monitoring_options
 @click.option("--prefetch-multiplier", type=int, metavar="N", help="No effect. 0 is refused.")
 @click.option("--disable-prefetch", is_flag=True, help="No effect.")
 @click.option("-O", "--optimization", type=click.Choice(["default", "fair"]), help="No effect.")
@@ -225,6 +227,7 @@ def _options(
         no_color=cli.no_color,
         quiet=cli.quiet,
         purge=flags["purge"],
+        monitoring=flags["monitoring"],
         heartbeat_interval=None if flags["without_heartbeat"] else flags["heartbeat_interval"] or None,
         settings=settings,
         # Celery's handlers expect the queues as a list of names.

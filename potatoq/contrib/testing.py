@@ -185,4 +185,4 @@ def _new_slot(app: Potatoq) -> Slot:
     worker = Supervisor(app, WorkerOptions(), no_child)
     worker.rules = Rules.of(app, slots=1)
     seat = Seat(Crew("", app.broker, [], 1), 1, 0, len(app.tasks) + 1)
-    return Slot(worker, seat, Turns(seat.lane))
+    return Slot(worker, seat, Turns(seat))

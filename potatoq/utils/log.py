@@ -6,7 +6,10 @@ import io
 import logging
 import sys
 import threading
+import traceback
 from typing import IO, Any
+
+from potatoq.utils.printable import inert
 
 LOG_LEVELS = logging.getLevelNamesMapping()
 
@@ -51,6 +54,12 @@ class ColorFormatter(logging.Formatter):
     ) -> None:
         super().__init__(fmt, datefmt, **options)
         self.use_color = use_color
+
+    def formatException(self, ei: Any) -> str:
+        """Indent the further lines of an exception's text, so that none can pass for a log line."""
+        parts = (part.removesuffix("\n") for part in traceback.format_exception(*ei))
+        shown = (part if part[:1].isspace() else part.replace("\n", "\n    ") for part in parts)
+        return inert("\n".join(shown), keep="\n\t")
 
     def format(self, record: logging.LogRecord) -> str:
         line = super().format(record)

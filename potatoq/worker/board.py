@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from potatoq.exceptions import SoftTimeLimitExceeded
 from potatoq.worker.outcomes import Cancelled
+from potatoq.worker.tally import Tally
 
 # A board's cells. Each is one aligned word with one writer at a time, so none is ever seen torn.
 # A slot numbers its deliveries; these four numbers describe all that it may hold.
@@ -50,6 +51,7 @@ class Board:
         self.cells = memory[: 8 * _CELLS].cast("d")
         self.runs_by_task = memory[8 * _CELLS : numbers].cast("q")
         self._id = memory[numbers:]
+        self.tally = Tally(task_types)
         self.cells[FIRST] = 1
 
     def write_id(self, task_id: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +34,18 @@ class Monitoring:
     health_file: str | None = None  # with its %-codes
     http_address: tuple[str, int] | None = None
     json_log: bool = False
+
+    def format_logs(self) -> None:
+        if self.json_log:
+            from potatoq.app.json_log import log_as_json
+
+            log_as_json()
+
+    def show_banner(self, banner: str) -> None:
+        if self.json_log:
+            logger.warning("%s", banner)  # at the default level, since it tells what the defaults change
+        else:
+            print(banner, file=sys.__stdout__, flush=True)
 
 
 class Vitals(Protocol):

@@ -29,6 +29,7 @@ from potatoq.worker.chores import reopen_rate_gates
 from potatoq.worker.outcomes import Failed, Outcome, Reason, Retrying, Revoked, Succeeded
 from potatoq.worker.request import Request
 from potatoq.worker.settlement import bury_unread, settle
+from potatoq.worker.tally import REDELIVERED
 
 if TYPE_CHECKING:
     from potatoq.worker.slot import Slot
@@ -61,6 +62,7 @@ def _request(slot: Slot, delivery: Delivery, fields: dict[str, Any]) -> Context:
     fields.update(slot.request_fields)
     if delivery.interrupted_runs:
         fields["delivery_info"]["redelivered"] = True
+        slot.seat.board.tally.count(slot.tally_row(fields["task"]), REDELIVERED)
     return Context.adopt(fields)
 
 

@@ -16,6 +16,7 @@ from potatoq import signals
 from potatoq.worker import startup
 from potatoq.worker.banner import banner
 from potatoq.worker.children import CONTROL_SIGNALS, Child, ChildProcess
+from potatoq.worker.health import WorkerVitals, probes
 from potatoq.worker.pipes import Doorbell
 from potatoq.worker.slot_process import run_in_process
 from potatoq.worker.supervisor import Supervisor
@@ -42,13 +43,15 @@ def run_worker(app: Potatoq, options: WorkerOptions) -> int:
         hostname=worker.hostname,
     )
     signals.celeryd_after_setup.send(sender=worker.hostname, instance=worker, conf=conf)
+    options.monitoring.format_logs()
     worker.prepare()
     if not options.quiet:
-        print(banner(worker), file=sys.__stdout__, flush=True)
+        options.monitoring.show_banner(banner(worker))
     shutdown = _Shutdown(worker)
     gc.freeze()  # a collection in a slot would otherwise copy every page that it shares with us
     try:
-        return worker.run()
+        with probes(options.monitoring, WorkerVitals(worker), worker.hostname):
+            return worker.run()
     finally:
         shutdown.finish()
         sys.stderr = sys.__stderr__  # a last error should not reach the log a character at a time

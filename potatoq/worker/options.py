@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from potatoq.worker.health import Monitoring
+
 
 @dataclass(frozen=True)
 class WorkerOptions:
@@ -19,6 +21,7 @@ class WorkerOptions:
     no_color: bool = False
     quiet: bool = False
     purge: bool = False
+    monitoring: Monitoring = field(default_factory=Monitoring)
     heartbeat_interval: float | None = 2.0  # of worker events; None sends none
     # Flags that stand for a setting, under the setting's name. They win over the app's values.
     settings: Mapping[str, Any] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from potatoq.worker.board import DROPPED, LAST
 from potatoq.worker.seat import Seat
+from potatoq.worker.tally import Tallies
 
 if TYPE_CHECKING:
     from potatoq.worker.children import Child
@@ -29,6 +30,7 @@ class Pool:
         self._worker, self._start_child = worker, start_child
         self._numbers = itertools.count(1)
         self._runs_of_ended: Counter[str] = Counter()
+        self.tallies = Tallies()
         self._paused_until = 0.0
         self.autoscale = worker.options.autoscale
 
@@ -81,6 +83,7 @@ class Pool:
             self._runs_of_ended += self._runs_of(seat)
             self._worker.leases.take_back(seat)
         self._worker.leases.drop_lane(first)
+        self.tallies.retire(*(seat.board.tally for seat in first.siblings))
 
     def staff(self, now: float) -> None:
         """Start and stop slots until each crew has its size."""
@@ -112,6 +115,7 @@ class Pool:
             for seat in seats:
                 seat.child = child
             crew.seats += tuple(seats)
+            self.tallies.add(*(seat.board.tally for seat in seats))
 
     def _scale(self, crew: Crew, least: int, most: int, now: float) -> None:
         """Keep one slot ready beyond those at work."""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class SoleSlot(Slot):
     def __init__(self, worker: Supervisor, seat: Seat) -> None:
-        super().__init__(worker, seat, Turns(seat.lane))
+        super().__init__(worker, seat, Turns(seat))
         self._prefetched: deque[Delivery] = deque()
         self._edition = 0
 

@@ -11,16 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 from potatoq.protocol.failures import safe_repr
 from potatoq.utils.printable import inert
+from potatoq.worker import tally
 from potatoq.worker.outcomes import Failed, Ignored, Outcome, Reason, Requeued, Retrying, Revoked, Succeeded
 
 if TYPE_CHECKING:
     from potatoq.brokers.values import DeadLetter
     from potatoq.worker.attempt import Attempt
+    from potatoq.worker.slot import Slot
 
 arrivals = logging.getLogger("celery.worker.strategy")
 endings = logging.getLogger("celery.app.trace")
 # For failures that happen outside a task's code, which Sentry's task wrapper never sees.
 mishaps = logging.getLogger("celery.worker.request")
+
+_CELL_OF: dict[type, int] = {
+    Succeeded: tally.SUCCEEDED,
+    Failed: tally.FAILED,
+    Retrying: tally.RETRIED,
+    Revoked: tally.REVOKED,
+    Requeued: tally.REQUEUED,
+    Ignored: tally.IGNORED,
+}
 
 
 def printable(text: object, limit: int = 1024) -> str:
@@ -42,6 +53,8 @@ def started(attempt: Attempt) -> None:
 
 
 def ended(attempt: Attempt, outcome: Outcome) -> None:
+    if attempt.slot.is_metered or type(outcome) is Failed:
+        _count(attempt, outcome)
     match outcome:
         case Succeeded():
             if endings.isEnabledFor(logging.INFO) or attempt.slot.orders.task_events:
@@ -66,7 +79,19 @@ def ended(attempt: Attempt, outcome: Outcome) -> None:
             _log(endings, logging.INFO, "ignored", attempt)
 
 
-def buried_unread(letter: DeadLetter) -> None:
+def _count(attempt: Attempt, outcome: Outcome) -> None:
+    slot = attempt.slot
+    counts, row = slot.seat.board.tally, slot.tally_row(attempt.name)
+    counts.count(row, _CELL_OF[type(outcome)])
+    if attempt.runtime and slot.is_metered:
+        counts.observe(row, tally.RUN_TIME, attempt.runtime)
+        waited = attempt.message.waited(attempt.delivery.claimed_at)
+        if waited is not None:
+            counts.observe(row, tally.QUEUE_WAIT, waited)
+
+
+def buried_unread(slot: Slot, letter: DeadLetter) -> None:
+    slot.seat.board.tally.count(tally.OTHER_TASK, tally.FAILED)
     mishaps.error(
         "A message on queue %r is not a readable task: %s. See `potatoq failed show %s`.",
         letter.queue,

@@ -93,7 +93,7 @@ def bury_unread(slot: Slot, delivery: Delivery, reason: Reason, problem: str) ->
         deliveries=delivery.interrupted_runs,
         worker=slot.hostname,
     )
-    reporting.buried_unread(letter)
+    reporting.buried_unread(slot, letter)
     return Settlement(delivery, letter)
 
 

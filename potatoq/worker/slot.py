@@ -40,6 +40,7 @@ class Slot:
         }
         self.execute = execute  # the asyncio pool sends some tasks to a thread
         self.runs = 0
+        self.is_metered = bool(worker.options.monitoring.http_address)
 
     def handle(self, delivery: Delivery, now: float) -> Settlement | None:
         """Work on the delivery that the board shows as begun."""
@@ -60,6 +61,9 @@ class Slot:
         board.runs_by_task[self.rules.task_numbers.get(task.name, -1)] += 1
         self.cells[AT_MOST_ONCE] = task.name in self.rules.at_most_once
         self.runs += 1
+
+    def tally_row(self, task_name: str) -> int:
+        return self.rules.task_numbers.get(task_name, -1) + 1
 
     @cached_property
     def send_event(self) -> Callable[..., object]:

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from potatoq import signals
 from potatoq.utils.nodenames import default_nodename
+from potatoq.utils.printable import inert
 from potatoq.worker import hooks, startup
 from potatoq.worker.board import CLAIMED_AT, Bulletin, Run
 from potatoq.worker.chores import do_chores, read_standing_orders
@@ -59,6 +60,8 @@ class Supervisor:
         self.doorbell, self.bulletin = Doorbell(), Bulletin()
         self.pool = Pool(self, partial(start_child, self))
         self.started_at = time.monotonic()
+        self.ticked_at = math.inf  # the main loop's last round; a worker that waits for its broker is not stuck
+        self.lost_leases = 0
         self.ready = threading.Event()
         self.stopping = threading.Event()
         self.exit_code = 0
@@ -162,7 +165,7 @@ class Supervisor:
         self.start_service("heartbeats", self.heart.run)
         if self.app.conf.worker_enable_remote_control:
             self.start_service("control", listener.run)
-        logger.info("%s ready.", self.hostname)
+        logger.info("%s ready.", inert(self.hostname))
         self.ready.set()
 
     def _open(self) -> None:
@@ -171,7 +174,7 @@ class Supervisor:
 
     def _supervise(self) -> None:
         while True:
-            now = time.monotonic()
+            now = self.ticked_at = time.monotonic()
             while self._errands:
                 self._errands.popleft()()
             self.pool.reap()
@@ -188,7 +191,7 @@ class Supervisor:
         run = seat.board.run()
         secured_at = max(self.leases.renewed_at, seat.board.cells[CLAIMED_AT])
         if run and not run.at_most_once and now - secured_at > self.rules.lease_seconds:
-            seat.cancel(run, "the broker has not been reached for a whole lease")
+            self._cancel_unleased(seat, run, "the broker has not been reached for a whole lease")
         self.leases.release(seat, seat.stale_prefetch(now, self.rules.prefetch_seconds))
         return seat.enforce_limits(now)
 
@@ -210,9 +213,14 @@ class Supervisor:
         def cancel() -> None:
             now = seat.board.run()
             if now and now.serial == run.serial:
-                seat.cancel(now, "its lease is lost")
+                self._cancel_unleased(seat, now, "its lease is lost")
 
         self._post(cancel)
+
+    def _cancel_unleased(self, seat: Seat, run: Run, why: str) -> None:
+        if not (seat.verdict and seat.verdict.serial == run.serial):
+            self.lost_leases += 1
+        seat.cancel(run, why)
 
     def _post(self, errand: Callable[[], object]) -> None:
         self._errands.append(errand)

@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, TypeVar
 from potatoq.exceptions import BrokerUnavailable, PublishError
 from potatoq.worker.outages import OUTAGES, Backoff
 from potatoq.worker.settlement import settle_unsendable
+from potatoq.worker.tally import LOST_LEASES, OTHER_TASK
 
 if TYPE_CHECKING:
     from potatoq.brokers.contract import Lane
     from potatoq.brokers.values import Delivery, Settlement
     from potatoq.worker.attempt import Attempt
+    from potatoq.worker.seat import Seat
 
 logger = logging.getLogger("celery.worker")
 T = TypeVar("T")
 
 
 class Turns:
-    def __init__(self, lane: Lane) -> None:
-        self.lane = lane
+    def __init__(self, seat: Seat) -> None:
+        self.lane, self._tally = seat.lane, seat.board.tally
         self.finished: list[Settlement] = []  # for the next turn
         self.unconfirmed: dict[str, Attempt] = {}  # by token: those with more to do than an ack
 
@@ -71,6 +73,7 @@ class Turns:
         for settlement, took_effect in zip(self.finished, held, strict=True):
             attempt = self.unconfirmed.pop(settlement.delivery.token, None)
             if not took_effect:
+                self._tally.count(OTHER_TASK, LOST_LEASES)
                 logger.warning(
                     "A run from queue %r ended without its lease. Its outcome is discarded, unless the "
                     "broker had taken it before a reply was lost.",

@@ -46,6 +46,7 @@ def published_by(package, processes, redis_url, redis_client):
             message = json.loads(raw)
             headers, properties = message["headers"], message["properties"]
             assert headers.pop("origin").startswith("gen") and properties.pop("delivery_tag")
+            assert (headers.pop("potatoq_sent_at", None) is None) == (package == "celery")
             properties["reply_to"] = len(properties["reply_to"])
             messages[headers["id"]] = {**message, "list": key, "body": base64.b64decode(message["body"])}
     redis_client.flushdb()

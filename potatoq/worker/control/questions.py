@@ -142,6 +142,7 @@ def stats(state: State, **_: Any) -> Any:
     usage = resource.getrusage(resource.RUSAGE_SELF)
     answer = {
         "total": dict(pool.runs_by_task()),
+        "tally": pool.tallies.summary(),
         "pid": worker.pid,
         "clock": str(state.app.clock.value),
         "uptime": round(time.monotonic() - worker.started_at),

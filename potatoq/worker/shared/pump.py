@@ -46,7 +46,7 @@ class SharedSlot(Slot):
 class Pump:
     def __init__(self, worker: Supervisor, seat: Seat) -> None:
         self._worker, self._seat = worker, seat
-        self._turns, self._lane_lock = Turns(seat.lane), threading.Lock()
+        self._turns, self._lane_lock = Turns(seat), threading.Lock()
         self._slots = [SharedSlot(worker, sibling, self._turns) for sibling in seat.siblings]
         for slot in self._slots:
             slot.lane_lock = self._lane_lock
