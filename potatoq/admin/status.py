@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from potatoq.admin import queues as queue_admin
 from potatoq.beat.ledger import ROLE_PREFIX, ROLES
 from potatoq.brokers.queue_status import QueueStatus as QueueStatus
 from potatoq.brokers.queue_status import read_queues
@@ -16,7 +14,6 @@ from potatoq.brokers.queue_status import read_queues
 if TYPE_CHECKING:
     from potatoq.admin.workers import WorkerInfo
     from potatoq.app.base import Potatoq
-    from potatoq.brokers.contract import Broker
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,10 @@ def queues(app: Potatoq, also: Sequence[str] = ()) -> list[QueueStatus]:
 def totals(workers: Sequence[WorkerInfo]) -> dict[str, Totals]:
     def read(stats: dict[str, Any]) -> Totals:
         tally = stats.get("tally", {})
-        return Totals(sum(stats.get("total", {}).values()), *map(tally.get, ("failed", "waited_seconds", "waited_count")))
+        return Totals(
+            sum(stats.get("total", {}).values()),
+            *map(tally.get, ("failed", "waited_seconds", "waited_count")),
+        )
 
     return {worker.name: read(worker.stats) for worker in workers}
 

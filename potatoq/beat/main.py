@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from potatoq import __version__
 from potatoq.beat import ledger, logger, missed
+from potatoq.beat.health import BeatVitals
 from potatoq.beat.persistent import PersistentScheduler
 from potatoq.beat.service import Service, find_scheduler
 from potatoq.exceptions import BrokerUnavailable
-from potatoq.utils.printable import inert, mask_passwords
 from potatoq.utils.nodenames import default_nodename
+from potatoq.utils.printable import inert, mask_passwords
 from potatoq.worker.health import Monitoring, probes
-from potatoq.beat.health import BeatVitals
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq

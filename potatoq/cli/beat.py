@@ -11,8 +11,8 @@ from potatoq.beat.embedded import kept_running
 from potatoq.beat.main import BeatOptions, run_beat
 from potatoq.cli.daemon import Daemon, daemon_options, daemonized
 from potatoq.cli.invocation import Invocation
-from potatoq.cli.params import LOG_LEVEL, SECONDS
 from potatoq.cli.monitoring import monitoring_options
+from potatoq.cli.params import LOG_LEVEL, SECONDS
 from potatoq.worker.health import Monitoring
 
 

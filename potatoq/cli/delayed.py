@@ -12,7 +12,15 @@ from potatoq.admin import delayed as admin
 from potatoq.admin.delayed import DelayedTask
 from potatoq.brokers.contract import Capability
 from potatoq.cli.invocation import Invocation
-from potatoq.cli.output import counted, duration, json_option, print_json, print_table, timeout_option, timestamp
+from potatoq.cli.output import (
+    counted,
+    duration,
+    json_option,
+    print_json,
+    print_table,
+    timeout_option,
+    timestamp,
+)
 from potatoq.utils.printable import inert
 
 MOST_LISTED = 10_000
@@ -28,7 +36,12 @@ def delayed() -> None:
 
 @delayed.command("list")
 @click.option(
-    "--limit", type=click.IntRange(1, MOST_LISTED), metavar="N", default=50, show_default=True, help="How many."
+    "--limit",
+    type=click.IntRange(1, MOST_LISTED),
+    metavar="N",
+    default=50,
+    show_default=True,
+    help="How many.",
 )
 @click.option("--reveal", is_flag=True, allow_from_autoenv=False, help="Show argument values, not types.")
 @timeout_option
@@ -54,7 +67,9 @@ def list_tasks(cli: Invocation, limit: int, reveal: bool, timeout: float, as_jso
 
 
 def _row(task: DelayedTask, whole: bool) -> list[str]:
-    arguments = " ".join(json.dumps(each, ensure_ascii=False, default=str) for each in (task.args, task.kwargs))
+    arguments = " ".join(
+        json.dumps(each, ensure_ascii=False, default=str) for each in (task.args, task.kwargs)
+    )
     if not whole and len(arguments) > _ARGUMENTS_WIDTH:
         arguments = arguments[: _ARGUMENTS_WIDTH - 3] + "..."
     left = task.due - time.time()
@@ -74,7 +89,9 @@ def cancel(cli: Invocation, ids: tuple[str, ...], timeout: float) -> None:
         _record(cli, "delayed.cancel", found)
         admin.cancel(cli.app, found)
     cli.echo(f"Cancelled {counted(len(found), 'task')}.")
-    _fail_for(cli, wanted, found, "is not delayed. See `potatoq task ID`, or use `potatoq control revoke ID`.")
+    _fail_for(
+        cli, wanted, found, "is not delayed. See `potatoq task ID`, or use `potatoq control revoke ID`."
+    )
 
 
 @delayed.command()

@@ -34,7 +34,9 @@ def monitoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the flags. The command gets them as one argument, `monitoring`."""
 
     @wraps(command)
-    def gather(*args: Any, health_file: str | None, http_port: Any, log_format: str | None, **flags: Any) -> Any:
+    def gather(
+        *args: Any, health_file: str | None, http_port: Any, log_format: str | None, **flags: Any
+    ) -> Any:
         return command(*args, monitoring=Monitoring(health_file, http_port, log_format == "json"), **flags)
 
     for option in reversed(_OPTIONS):

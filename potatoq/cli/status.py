@@ -37,7 +37,9 @@ class _Report:
 @click.command()
 @click.option("-w", "--watch", is_flag=True, allow_from_autoenv=False, help="Repeat until interrupted.")
 @remote_options
-def status(cli: Invocation, watch: bool, timeout: float, destination: list[str] | None, as_json: bool) -> None:
+def status(
+    cli: Invocation, watch: bool, timeout: float, destination: list[str] | None, as_json: bool
+) -> None:
     """Show the queues, the workers and who leads beat.
 
     It fails if no worker answers. With -d it only pings those workers, as a probe should.
@@ -72,7 +74,9 @@ def _watch(cli: Invocation, timeout: float, as_json: bool) -> None:
 
 def _print_frame(cli: Invocation, report: _Report | str, now: float, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps({"at": now, **({"error": report} if isinstance(report, str) else asdict(report))}))
+        click.echo(
+            json.dumps({"at": now, **({"error": report} if isinstance(report, str) else asdict(report))})
+        )
         return
     click.clear()
     cli.echo(f"{timestamp(now)}\n")
@@ -120,7 +124,9 @@ def _print(cli: Invocation, report: _Report) -> None:
 def _node_lines(report: _Report) -> Iterator[str]:
     for node in report.workers:
         name = click.style(inert(f"{node['name']}: "), fg="cyan", bold=True)
-        details = inert(f"  ({node['kind']}: {', '.join(node['queues']) or 'no queue'})") if node["kind"] else ""
+        details = (
+            inert(f"  ({node['kind']}: {', '.join(node['queues']) or 'no queue'})") if node["kind"] else ""
+        )
         yield f"->  {name}{click.style('OK', fg='green', bold=True)}{details}"
     yield f"\n{counted(len(report.workers), 'node')} online." if report.workers else "No worker answers."
 

@@ -11,7 +11,9 @@ from potatoq.utils.printable import inert, mask_passwords
 try:
     from opentelemetry import context, propagate, trace
 except ImportError as error:
-    raise ImportError('Tracing needs OpenTelemetry. Install Potatoq with its "opentelemetry" extra.') from error
+    raise ImportError(
+        'Tracing needs OpenTelemetry. Install Potatoq with its "opentelemetry" extra.'
+    ) from error
 
 _SIGNALS = ("before_task_publish", "task_prerun", "task_postrun", "worker_process_shutdown")
 

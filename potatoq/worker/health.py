@@ -108,7 +108,9 @@ def _keeping_file(path: Path, vitals: Vitals) -> Iterator[None]:
             "Give --health-file a path in a directory that this user can write to."
         ) from error
     done = threading.Event()
-    thread = threading.Thread(target=_refresh, args=(path, vitals, done.wait), name="potatoq-health", daemon=True)
+    thread = threading.Thread(
+        target=_refresh, args=(path, vitals, done.wait), name="potatoq-health", daemon=True
+    )
     thread.start()
     try:
         yield

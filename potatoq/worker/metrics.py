@@ -39,7 +39,9 @@ def of_worker(worker: Supervisor, readiness: str) -> Iterator[Metric]:
     yield CounterMetricFamily("potatoq_lost_leases", "Runs that lost their lease.", lost)
     yield GaugeMetricFamily("potatoq_slots", "Tasks that this worker can run at once.", worker.pool.size)
     yield GaugeMetricFamily("potatoq_slots_busy", "Tasks that it is running.", len(worker.running()))
-    yield from of_service(worker.app.broker, [name for crew in worker.crews for name in list(crew.queues)], readiness)
+    yield from of_service(
+        worker.app.broker, [name for crew in worker.crews for name in list(crew.queues)], readiness
+    )
 
 
 def of_service(broker: Broker, queues: Collection[str], readiness: str) -> Iterator[Metric]:
@@ -69,7 +71,9 @@ def _by_task(worker: Supervisor) -> Counts:
 
 
 def _outcomes(counts: Counts) -> Metric:
-    counter = CounterMetricFamily("potatoq_tasks", "Deliveries, by how they ended.", labels=["task", "outcome"])
+    counter = CounterMetricFamily(
+        "potatoq_tasks", "Deliveries, by how they ended.", labels=["task", "outcome"]
+    )
     for task, row in counts.items():
         for cell, outcome in enumerate(tally.OUTCOMES):
             if row[cell] or cell <= tally.RETRIED:

@@ -60,7 +60,9 @@ class Supervisor:
         self.doorbell, self.bulletin = Doorbell(), Bulletin()
         self.pool = Pool(self, partial(start_child, self))
         self.started_at = time.monotonic()
-        self.ticked_at = math.inf  # the main loop's last round; a worker that waits for its broker is not stuck
+        self.ticked_at = (
+            math.inf
+        )  # the main loop's last round; a worker that waits for its broker is not stuck
         self.lost_leases = 0
         self.ready = threading.Event()
         self.stopping = threading.Event()

@@ -13,7 +13,6 @@ from potatoq.worker.settlement import settle_unsendable
 from potatoq.worker.tally import LOST_LEASES, OTHER_TASK
 
 if TYPE_CHECKING:
-    from potatoq.brokers.contract import Lane
     from potatoq.brokers.values import Delivery, Settlement
     from potatoq.worker.attempt import Attempt
     from potatoq.worker.seat import Seat

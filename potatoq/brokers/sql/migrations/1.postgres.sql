@@ -60,3 +60,38 @@ BEGIN
     INTO plan;
     RETURN plan -> 0 -> 'Plan' ->> 'Plan Rows';
 END $$;
+
+-- The number of dead letters in each group, so that `status` need not read them. It is the sum of the group's rows.
+CREATE TABLE potatoq_letter_counts (
+    id {serial},
+    queue TEXT NOT NULL,
+    task TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    error_type TEXT NOT NULL,
+    letters BIGINT NOT NULL
+);
+
+CREATE INDEX potatoq_letter_counts_task ON potatoq_letter_counts USING hash (task);
+
+-- A writer merges the rows that nobody holds into one new row, so tasks that fail at once never wait for each other.
+CREATE FUNCTION potatoq_count_letters() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    WITH merged AS (
+        DELETE FROM potatoq_letter_counts WHERE id = ANY (ARRAY(
+            SELECT id FROM potatoq_letter_counts WHERE task = ANY (ARRAY(SELECT DISTINCT task FROM changed))
+            FOR UPDATE SKIP LOCKED
+        )) RETURNING queue, task, reason, error_type, letters
+    )
+    INSERT INTO potatoq_letter_counts (queue, task, reason, error_type, letters)
+    SELECT queue, task, reason, error_type, sum(letters) FROM (
+        SELECT * FROM merged
+        UNION ALL SELECT queue, task, reason, error_type, CASE TG_OP WHEN 'INSERT' THEN 1 ELSE -1 END FROM changed
+    ) AS parts GROUP BY queue, task, reason, error_type HAVING sum(letters) <> 0;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER potatoq_letters_added AFTER INSERT ON potatoq_dead_letters REFERENCING NEW TABLE AS changed
+FOR EACH STATEMENT EXECUTE FUNCTION potatoq_count_letters();
+
+CREATE TRIGGER potatoq_letters_deleted AFTER DELETE ON potatoq_dead_letters REFERENCING OLD TABLE AS changed
+FOR EACH STATEMENT EXECUTE FUNCTION potatoq_count_letters();

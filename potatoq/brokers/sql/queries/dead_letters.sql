@@ -18,9 +18,6 @@ SELECT id, queue, raw, reason, failed_at, ran_to_end, task_id, task, error_type,
     deliveries, retries, worker
 FROM potatoq_dead_letters WHERE id = :key OR task_key = :key ORDER BY failed_at DESC, id DESC
 
--- name: count_letters
-SELECT queue, task, reason, error_type, count(*) FROM potatoq_dead_letters GROUP BY queue, task, reason, error_type
-
 -- name: delete_letters
 DELETE FROM potatoq_dead_letters WHERE id IN (SELECT value FROM each(:ids)) RETURNING 1
 

@@ -61,3 +61,7 @@ SELECT
 
 -- name: estimate_depth
 SELECT potatoq_estimate(:queue, :state)
+
+-- name: count_letters
+SELECT queue, task, reason, error_type, CAST(sum(letters) AS bigint) FROM potatoq_letter_counts
+GROUP BY queue, task, reason, error_type HAVING sum(letters) > 0

@@ -32,3 +32,6 @@ SELECT file FROM pragma_database_list WHERE name = 'main'
 
 -- name: data_version
 SELECT data_version, total_changes() FROM pragma_data_version
+
+-- name: count_letters
+SELECT queue, task, reason, error_type, count(*) FROM potatoq_dead_letters GROUP BY queue, task, reason, error_type
