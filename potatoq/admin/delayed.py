@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -89,6 +90,16 @@ def _not_cancelled(broker: Broker, tasks: list[DelayedTask], limit: int) -> list
     half = len(tasks) // 2
     first = _not_cancelled(broker, tasks[:half], limit)
     return first + _not_cancelled(broker, tasks[half:], limit - len(first))
+
+
+def among_waiting(app: Potatoq, task_ids: Sequence[str], timeout: float = 1.0) -> list[str]:
+    """Return those of the ids that are delayed. A `timeout` of 0 leaves out what Celery workers hold."""
+    inspection = app.broker.inspection
+    queues = inspection.queues()
+    found = {task_id for task_id in task_ids if inspection.find_delayed(queues, task_id)}
+    if timeout and not found.issuperset(task_ids) and inspection.celerys_hold_limit():
+        found.update(task.id for task in held_by_celery(app, sys.maxsize, timeout=timeout))
+    return [task_id for task_id in task_ids if task_id in found]
 
 
 def cancel(app: Potatoq, task_ids: Sequence[str]) -> None:

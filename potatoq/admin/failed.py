@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from potatoq import states
 from potatoq.admin import payloads
 from potatoq.brokers.values import DeadLetter, Outgoing, Route
 from potatoq.exceptions import CeleryError
-from potatoq.protocol.message import Message, UnreadableMessage
+from potatoq.protocol.message import SENT_HEADER, Message, UnreadableMessage
 from potatoq.utils.printable import mask_passwords
 
 if TYPE_CHECKING:
@@ -126,10 +127,10 @@ def replay(broker: Broker, backend: Backend, letter_id: str) -> bool:
     return broker.dead_letters.replay(letter.id, Outgoing(message, Route("", letter.queue)))
 
 
-def replay_all(broker: Broker, backend: Backend, newest_first: Sequence[str]) -> Replayed:
-    """Replay letters in the order in which they failed."""
+def replay_all(broker: Broker, backend: Backend, newest_first: Sequence[str], watch: Callable[[Sequence[str]], Iterable[str]] = iter) -> Replayed:
+    """Replay letters in the order in which they failed. `watch` may show progress as it yields their ids."""
     replayed, refused = 0, {}
-    for letter_id in reversed(newest_first):
+    for letter_id in watch(newest_first[::-1]):
         try:
             replayed += replay(broker, backend, letter_id)
         except CannotReplay as problem:
@@ -156,7 +157,7 @@ def _read(broker: Broker, letter: DeadLetter) -> Message:
 
 
 def _start_afresh(message: Message) -> None:
-    message.headers.update(_FRESH_START)
+    message.headers.update({**_FRESH_START, SENT_HEADER: time.time()})
     message.properties.pop("expiration", None)
     payload = payloads.plain_payload(message)
     if isinstance(payload, dict):  # in protocol 1, Celery looks for these in the body

@@ -89,7 +89,7 @@ def _ready(broker: Broker, queues: list[str], task_id: str) -> Iterator[Sighting
 
 def _at_workers(app: Potatoq, task_id: str, timeout: float) -> Iterator[Sighting]:
     for worker, answer in (app.control.inspect(timeout=timeout).query_task(task_id) or {}).items():
-        phase, request = answer.get(task_id) or ("scheduled", None)
+        phase, request = answer.get(task_id) or ("scheduled", {})
         if phase != "scheduled":
             yield _held(worker, Place.RUNNING if phase == "active" else Place.RESERVED, request)
             return

@@ -7,7 +7,6 @@ from dataclasses import asdict
 
 import click
 
-from potatoq.admin import audit
 from potatoq.admin import delayed as admin
 from potatoq.admin.delayed import DelayedTask
 from potatoq.brokers.contract import Capability
@@ -52,7 +51,7 @@ def list_tasks(cli: Invocation, limit: int, reveal: bool, timeout: float, as_jso
     found = admin.waiting(cli.app, limit + 1, reveal, timeout)
     shown = found[:limit]
     if reveal and shown:
-        _record(cli, "delayed.reveal", [task.id for task in shown])
+        cli.record("delayed.reveal", [task.id for task in shown])
     if as_json:
         print_json([asdict(task) for task in shown])
     elif shown:
@@ -86,7 +85,7 @@ def cancel(cli: Invocation, ids: tuple[str, ...], timeout: float) -> None:
     wanted = list(dict.fromkeys(ids))
     found = admin.among_waiting(cli.app, wanted, timeout) if _is_indexed(cli) else wanted
     if found:
-        _record(cli, "delayed.cancel", found)
+        cli.record("delayed.cancel", found)
         admin.cancel(cli.app, found)
     cli.echo(f"Cancelled {counted(len(found), 'task')}.")
     _fail_for(
@@ -104,7 +103,7 @@ def run(cli: Invocation, ids: tuple[str, ...]) -> None:
     wanted = list(dict.fromkeys(ids))
     found = admin.among_waiting(cli.app, wanted, timeout=0)
     if found:
-        _record(cli, "delayed.run", found)
+        cli.record("delayed.run", found)
         found = admin.run_now(cli.app, found)
     cli.echo(f"Made {counted(len(found), 'task')} ready.")
     problem = "is not delayed in the broker. One that a Celery worker holds cannot start early."
@@ -113,10 +112,6 @@ def run(cli: Invocation, ids: tuple[str, ...]) -> None:
 
 def _is_indexed(cli: Invocation) -> bool:
     return Capability.LIST_DELAYED in cli.app.broker.capabilities
-
-
-def _record(cli: Invocation, action: str, task_ids: Sequence[str]) -> None:
-    audit.record(cli.app, audit.command_line_user(), action, task_ids)
 
 
 def _fail_for(cli: Invocation, wanted: list[str], found: list[str], problem: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import wraps
+from functools import partial, wraps
 from itertools import islice
 from typing import Any
 
@@ -18,6 +18,7 @@ from potatoq.backends.base import Backend
 from potatoq.brokers.contract import Broker
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import confirm, counted, force_option, json_option, print_json, print_table, timestamp
+from potatoq.cli.output import with_progress
 from potatoq.cli.params import DURATION
 from potatoq.utils.printable import inert
 from potatoq.worker.outcomes import Reason
@@ -140,7 +141,8 @@ def retry(cli: Invocation, selection: Selection, everything: bool, force: bool, 
     broker = cli.app.broker
     letters = _choose(broker, selection, everything, force, "Run {} again?")
     cli.record("failed.retry", list(letters.values()))
-    outcome = admin.replay_all(broker, result_backend(cli), list(letters))
+    watch = partial(with_progress, label="Replaying", quiet=cli.quiet)
+    outcome = admin.replay_all(broker, result_backend(cli), list(letters), watch)
     for letter_id, problem in outcome.refused.items():
         cli.echo(inert(f"Cannot replay {letter_id}: {problem}"), err=True)
     if as_json:

@@ -2,13 +2,17 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from typing import TypeVar
 
 import click
 
 from potatoq.cli.params import SECONDS
 from potatoq.utils.printable import inert
+
+T = TypeVar("T")
+_LONG_JOB = 100
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_option = click.option("-f", "--force", is_flag=True, help="Do not ask first.")
@@ -27,6 +31,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=str))
+
+
+def with_progress(items: Sequence[T], label: str, quiet: bool) -> Iterator[T]:
+    """Yield the items, under a bar if they are many and a person is watching."""
+    if quiet or len(items) < _LONG_JOB or not sys.stderr.isatty():
+        yield from items
+        return
+    with click.progressbar(items, label=label, file=sys.stderr, show_pos=True) as bar:
+        yield from bar
 
 
 def confirm(question: str, force: bool) -> None:

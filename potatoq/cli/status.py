@@ -16,7 +16,8 @@ from potatoq.admin import status as admin
 from potatoq.admin import workers as worker_admin
 from potatoq.admin.status import QueueStatus
 from potatoq.app.control import flatten_reply
-from potatoq.cli.control import NoReply, ping, remote_options
+from potatoq.cli import control
+from potatoq.cli.params import NAMES, SECONDS
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import counted, duration, print_json, print_table, timestamp
 from potatoq.exceptions import BrokerUnavailable
@@ -36,7 +37,10 @@ class _Report:
 
 @click.command()
 @click.option("-w", "--watch", is_flag=True, allow_from_autoenv=False, help="Repeat until interrupted.")
-@remote_options
+@click.option("-t", "--timeout", type=SECONDS, default=1.0, help="Seconds to wait for a reply.")
+@click.option("-d", "--destination", type=NAMES, help="Only ping these workers.")
+@click.option("-j", "--json", "as_json", is_flag=True, help="Print JSON.")
+@click.pass_obj
 def status(
     cli: Invocation, watch: bool, timeout: float, destination: list[str] | None, as_json: bool
 ) -> None:
@@ -47,17 +51,21 @@ def status(
     if destination and watch:
         raise click.UsageError("--watch shows the whole cluster. Leave out -d.")
     if destination:
-        return ping(cli, timeout, destination, as_json)
-    if watch:
-        return _watch(cli, timeout, as_json)
+        click.get_current_context().invoke(control.status, timeout=timeout, destination=destination, as_json=as_json)
+    elif watch:
+        _watch(cli, timeout, as_json)
+    else:
+        _show_once(cli, timeout, as_json)
+
+
+def _show_once(cli: Invocation, timeout: float, as_json: bool) -> None:
     report = _read(cli, timeout)
     if as_json:
         print_json(asdict(report))
     else:
         _print(cli, report)
     if not report.workers:
-        raise NoReply
-    return None
+        raise control.NoReply
 
 
 def _watch(cli: Invocation, timeout: float, as_json: bool) -> None:

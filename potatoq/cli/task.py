@@ -38,7 +38,7 @@ def _lines(found: Whereabouts, has_backend: bool) -> Iterator[str]:
     if found.state:
         yield f"Its stored state is {found.state}."
     if not found.is_known:
-        yield f"No task has been found with the id {found.id!r}. One that ends without a result leaves no trace."
+        yield f"No task has the id {found.id!r}. One that succeeds without a result leaves no trace."
         if not has_backend:
             yield "No result backend was asked. Add -A or --result-backend."
         yield from (f"Not searched: {place}." for place in found.unsearched)

@@ -27,9 +27,11 @@ def do_chores(worker: Supervisor, closing: threading.Event) -> None:
             more = worker.app.broker.upkeep(queues, grace.has_passed(time.monotonic()))
         except OUTAGES as error:
             grace.interrupt()
+            worker.is_connected = False
             closing.wait(backoff.failed(error))
             continue
         backoff.succeeded()
+        worker.is_connected = True
         closing.wait(0 if more else _INTERVAL)
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.utils.nodenames import default_nodename, node_format
+from potatoq.utils.printable import inert
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -45,7 +46,7 @@ class Monitoring:
         if self.json_log:
             logger.warning("%s", banner)  # at the default level, since it tells what the defaults change
         else:
-            print(banner, file=sys.__stdout__, flush=True)
+            print(inert(banner, keep="\n"), file=sys.__stdout__, flush=True)
 
 
 class Vitals(Protocol):
@@ -74,7 +75,7 @@ class WorkerVitals:
         if not worker.ready.is_set():
             return "starting"
         silent = time.monotonic() - leases.renewed_at > worker.rules.lease_seconds
-        return "disconnected" if silent or leases.connected_since is None else READY
+        return "disconnected" if silent or not worker.is_connected else READY
 
     def collect(self) -> Iterable[Metric]:
         from potatoq.worker.metrics import of_worker

@@ -64,6 +64,7 @@ class Supervisor:
             math.inf
         )  # the main loop's last round; a worker that waits for its broker is not stuck
         self.lost_leases = 0
+        self.is_connected = True  # whether the latest round of chores reached the broker
         self.ready = threading.Event()
         self.stopping = threading.Event()
         self.exit_code = 0

@@ -116,7 +116,7 @@ def test_a_task_is_found_in_the_broker(app):
     assert where("waits") == f"{SPELT_OUT} is ready, at place 2 in the queue q.\n"
     assert where(" sleeps\r").startswith("later is delayed until 2099-01-01T")
     assert where("broken").endswith(f"(failed: {SPELT_OUT}). See `potatoq failed show of-broken`.\n")
-    assert "No task has been found with the id 'typo'" in where("typo", exit_code=1)
+    assert "No task has the id 'typo'" in where("typo", exit_code=1)
 
 
 def test_delayed_tasks_are_listed_run_and_cancelled_with_an_audit_entry(app):

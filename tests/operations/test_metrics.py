@@ -91,7 +91,7 @@ def test_every_line_of_a_json_log_is_an_object(worked):
     assert by_message["about to fail"]["extra"] == {"order": 7, "ratio": "nan"}
     assert by_message["printed"]["task_name"] == SPELT_OUT
     assert any(f"ValueError: {HOSTILE}" in entry.get("exception", "") for entry in entries)
-    assert entries[0]["message"].startswith("potatoq")
+    assert entries[0]["message"].startswith("Potatoq")
 
 
 def test_the_alert_rules_name_metrics_that_exist(worked):

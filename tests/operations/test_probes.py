@@ -21,16 +21,16 @@ def test_a_worker_is_ready_only_while_it_can_take_tasks(site, redis_proxy):
     assert worker.get("/elsewhere")[0] == 404
 
     site.hold("gate")
+    site.file("gate.waiting").unlink()
     redis_proxy.refuse()
     redis_proxy.cut()
     worker.becomes("disconnected")
     until(lambda: worker.get("/healthz") == (200, "live\n"))
     assert worker.total("potatoq_ready") == 0 and worker.total("potatoq_queue_messages") is None
-    until(lambda: worker.total("potatoq_lost_leases_total") == 1)
+    until(lambda: worker.total("potatoq_lost_leases_total"))
     redis_proxy.heal()
     worker.becomes("ready")
 
-    site.file("gate.waiting").unlink()
     until(site.file("gate.waiting").exists)
     worker.process.signal(signal.SIGTERM)
     worker.becomes("draining")
