@@ -127,7 +127,12 @@ def replay(broker: Broker, backend: Backend, letter_id: str) -> bool:
     return broker.dead_letters.replay(letter.id, Outgoing(message, Route("", letter.queue)))
 
 
-def replay_all(broker: Broker, backend: Backend, newest_first: Sequence[str], watch: Callable[[Sequence[str]], Iterable[str]] = iter) -> Replayed:
+def replay_all(
+    broker: Broker,
+    backend: Backend,
+    newest_first: Sequence[str],
+    watch: Callable[[Sequence[str]], Iterable[str]] = iter,
+) -> Replayed:
     """Replay letters in the order in which they failed. `watch` may show progress as it yields their ids."""
     replayed, refused = 0, {}
     for letter_id in watch(newest_first[::-1]):

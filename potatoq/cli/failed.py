@@ -17,8 +17,16 @@ from potatoq.backends import BACKEND_ALIASES
 from potatoq.backends.base import Backend
 from potatoq.brokers.contract import Broker
 from potatoq.cli.invocation import Invocation
-from potatoq.cli.output import confirm, counted, force_option, json_option, print_json, print_table, timestamp
-from potatoq.cli.output import with_progress
+from potatoq.cli.output import (
+    confirm,
+    counted,
+    force_option,
+    json_option,
+    print_json,
+    print_table,
+    timestamp,
+    with_progress,
+)
 from potatoq.cli.params import DURATION
 from potatoq.utils.printable import inert
 from potatoq.worker.outcomes import Reason

@@ -17,9 +17,9 @@ from potatoq.admin import workers as worker_admin
 from potatoq.admin.status import QueueStatus
 from potatoq.app.control import flatten_reply
 from potatoq.cli import control
-from potatoq.cli.params import NAMES, SECONDS
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import counted, duration, print_json, print_table, timestamp
+from potatoq.cli.params import NAMES, SECONDS
 from potatoq.exceptions import BrokerUnavailable
 from potatoq.utils.printable import inert, mask_passwords
 
@@ -51,7 +51,9 @@ def status(
     if destination and watch:
         raise click.UsageError("--watch shows the whole cluster. Leave out -d.")
     if destination:
-        click.get_current_context().invoke(control.status, timeout=timeout, destination=destination, as_json=as_json)
+        click.get_current_context().invoke(
+            control.status, timeout=timeout, destination=destination, as_json=as_json
+        )
     elif watch:
         _watch(cli, timeout, as_json)
     else:

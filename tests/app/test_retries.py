@@ -2,6 +2,7 @@ import pytest
 from kombu import Exchange, Queue
 
 from potatoq.exceptions import Ignore, MaxRetriesExceededError, Reject, TimeLimitExceeded
+from potatoq.protocol.message import SENT_HEADER
 from tests.app.messages import request_for, retried, run, sent
 
 
@@ -80,6 +81,7 @@ def test_a_retry_is_the_same_message_but_for_its_count_and_time(kind, request):
     first.message.headers["x-death"] = [{"count": 1}]
     second, _ = retried(task, first)
     del first.message.headers["x-death"]
+    assert second.message.headers.pop(SENT_HEADER) >= first.message.headers.pop(SENT_HEADER)
     assert second.due and second.message.headers == {
         **first.message.headers,
         "retries": 1,
