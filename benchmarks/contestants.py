@@ -89,6 +89,17 @@ CEILING_BATCHED = replace(
     guarantee="the same loop, with one round trip per 32 tasks",
 )
 
+
+def on_rabbitmq(contestant: Contestant, guarantee: str = "") -> Contestant:
+    name = f"{contestant.name}-amqp"
+    return replace(contestant, name=name, server="rabbitmq", guarantee=guarantee or contestant.guarantee)
+
+
+POTATOQ_AMQP, POTATOQ_BATCHED_AMQP = on_rabbitmq(POTATOQ), on_rabbitmq(POTATOQ_BATCHED)
+CELERY_AMQP = on_rabbitmq(CELERY)
+CELERY_TUNED_AMQP = on_rabbitmq(CELERY_TUNED, "acks after the task, with prefetch 1")
+DRAMATIQ_AMQP = on_rabbitmq(DRAMATIQ, "acks after the task; prefetches 100")
+
 POTATOQ_POSTGRES = replace(POTATOQ, name="potatoq-postgres", server="postgres")
 POTATOQ_SQLITE = replace(POTATOQ, name="potatoq-sqlite", server="sqlite")
 POTATOQ_NO_FSYNC = replace(

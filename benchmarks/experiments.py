@@ -31,7 +31,8 @@ Experiment = Callable[[Contestant, Scale], Figures]
 def backlog(contestant: Contestant, scale: Scale, results: bool = False) -> Figures:
     """Fill the queue with no worker running, then start one and watch it drain."""
     with open_trial(contestant, results) as trial:
-        filled = trial.produce("fill", scale.backlog, scale.seconds)
+        fill = "fill_in_groups" if contestant.server == "rabbitmq" else "fill"
+        filled = trial.produce(fill, scale.backlog, scale.seconds)
         launched, worker = time.perf_counter(), trial.start_worker()
         first = trial.wait_for(1, worker)
         # The first twentieth is left out, since the processes do not all start at once.

@@ -32,6 +32,13 @@ def fill(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
     return {"sent": sent + 1, "rate": sent / elapsed}
 
 
+def fill_in_groups(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
+    """Send `count` tasks, however long that takes, for a broker that is slow to confirm them one by one."""
+    groups = range(0, count, 10 * STRIDE)
+    elapsed = sum(timed(app.send_group, 10 * STRIDE) for _ in groups)
+    return {"sent": len(groups) * 10 * STRIDE, "rate": len(groups) * 10 * STRIDE / elapsed}
+
+
 def group(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
     app.send(1)
     return {"sent": count + 1, "rate": count / timed(app.send_group, count)}
@@ -76,6 +83,7 @@ def pickups(app: ModuleType, count: int, seconds: float) -> list[float]:
 
 ACTIONS: dict[str, Callable[[ModuleType, int, float], object]] = {
     "fill": fill,
+    "fill_in_groups": fill_in_groups,
     "group": group,
     "chords": chords,
     "calls": calls,

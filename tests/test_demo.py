@@ -18,6 +18,11 @@ def test_no_order_is_lost_when_a_potatoq_worker_is_killed(processes, flags):
     assert "100 of 100 orders shipped" in done.stdout
 
 
+def test_no_order_is_lost_on_a_rabbitmq_of_ones_own(processes, rabbitmq_url):
+    done = demo(processes, "--broker", rabbitmq_url, "--timeout", "100")
+    assert "100 of 100 orders shipped" in done.stdout, done.stdout + done.stderr
+
+
 def test_the_demo_fails_and_names_the_orders_that_celery_loses(processes):
     done = demo(processes, "--worker", "celery", "--timeout", "3")
     assert done.returncode == 1

@@ -7,7 +7,12 @@ from dramatiq.results.backends import RedisBackend
 
 from benchmarks.peers.journal import RESULTS, URL, record
 
-broker = RedisBroker(url=URL)
+if URL.startswith("amqp"):
+    from dramatiq.brokers.rabbitmq import RabbitmqBroker
+
+    broker = RabbitmqBroker(url=URL)
+else:
+    broker = RedisBroker(url=URL)
 if RESULTS:
     broker.add_middleware(Results(backend=RedisBackend(url=URL), store_results=True))
 dramatiq.set_broker(broker)

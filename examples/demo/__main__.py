@@ -18,27 +18,33 @@ from potatoq.exceptions import ImproperlyConfigured, OperationalError
 from potatoq.utils.printable import mask_passwords
 from tests.support.install import ensure_installed
 from tests.support.processes import Process, Processes
-from tests.support.servers import PostgresServer, RedisServer, Server, SqliteServer
+from tests.support.servers import PostgresServer, RabbitMQServer, RedisServer, Server, SqliteServer
 from tests.support.wait import happens, until
 
 ORDERS = 100
 SLOTS = 4
-BROKERS: dict[str, type[Server]] = {"sqlite": SqliteServer, "redis": RedisServer, "postgres": PostgresServer}
+BROKERS: dict[str, type[Server]] = {
+    "sqlite": SqliteServer,
+    "redis": RedisServer,
+    "postgres": PostgresServer,
+    "rabbitmq": RabbitMQServer,
+}
 SQL_SCHEMES = ("sqlite://", "postgresql://", "postgres://")
-SCHEMES = ("redis://", "rediss://", *SQL_SCHEMES)
+AMQP_SCHEMES = ("amqp://", "amqps://")
+SCHEMES = ("redis://", "rediss://", *AMQP_SCHEMES, *SQL_SCHEMES)
 
 
 class Orders:
     """The tasks that were sent, and what the result backend says of them."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, results: str) -> None:
         if url.startswith(SQL_SCHEMES):
             # Celery publishes to a database through this transport, and cannot read results there.
             transport = "potatoq.brokers.sql.kombu_transport:Transport"
             shop.app.conf.update(broker_url=url, broker_transport=transport)
             self.backend = Potatoq(broker=url, set_as_current=False).backend
         else:
-            shop.app.conf.update(broker_url=url, result_backend=url)
+            shop.app.conf.update(broker_url=url, result_backend=results)
             self.backend = shop.app.backend
         self.ids = [shop.ship.delay(order).id for order in range(ORDERS)]
 
@@ -63,17 +69,17 @@ def main() -> int:
         del os.environ[variable]
     with ExitStack() as stack:
         url = start_broker(options.broker, stack)
-        settings = {"CELERY_BROKER_URL": url, "CELERY_RESULT_BACKEND": url}
+        results = start_results(stack) if url.startswith(AMQP_SCHEMES) else url
+        settings = {"CELERY_BROKER_URL": url, "CELERY_RESULT_BACKEND": results}
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = stack.enter_context(Processes(directory, settings))
         try:
-            return run(processes, url, options.worker, options.timeout)
+            return run(processes, Orders(url, results), options.worker, options.timeout)
         except TimeoutError as error:
             sys.exit(f"{processes.logs()}\n{error}")
 
 
-def run(processes: Processes, url: str, program: str, timeout: float) -> int:
-    orders = Orders(url)
+def run(processes: Processes, orders: Orders, program: str, timeout: float) -> int:
     print(f"2. Real Celery {celery.__version__} sent {ORDERS} orders to an app that imports only celery.")
 
     print(f"3. Starting two workers: {program} -A examples.demo.shop worker -c {SLOTS}")
@@ -91,7 +97,7 @@ def run(processes: Processes, url: str, program: str, timeout: float) -> int:
     if missing := orders.missing():
         print(f"\n{ORDERS - len(missing)} of {ORDERS} orders shipped. MISSING after {timeout:g} s: {missing}")
         if program == "celery":
-            print("Celery has lost those that were running. Those it had prefetched return in an hour.")
+            print("Celery has lost those that were running. On Redis, prefetched ones return in an hour.")
         return 1
     print(f"\n{ORDERS} of {ORDERS} orders shipped, {time.monotonic() - killed:.0f} s after the kill.")
     print("None was lost. To see Celery's own workers in the same spot: scripts/demo --worker celery")
@@ -109,6 +115,12 @@ def start_broker(broker: str, stack: ExitStack) -> str:
     else:
         print(f"1. Started a throwaway {server.package} on port {server.port}.")
     return server.fresh_url()
+
+
+def start_results(stack: ExitStack) -> str:
+    ensure_installed(RedisServer)
+    print("   RabbitMQ stores no results, so a throwaway Redis does.")
+    return stack.enter_context(RedisServer()).fresh_url()
 
 
 def reach(url: str) -> str:

@@ -39,9 +39,10 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_OF_RABBITMQ = ("state_url", "result_backend", "control_queue_", "event_queue_", "task_revoke_retention")
 # What is derived from the settings, by the beginnings of the names that it depends on.
 _DERIVED = {
-    "broker": ("broker_", "dead_letter_", "task_lease_seconds", "state_url"),
+    "broker": ("broker_", "dead_letter_", "task_lease_seconds", *_OF_RABBITMQ),
     "_backend": (
         "result_",
         "redis_",
@@ -456,7 +457,14 @@ class Potatoq(KombuAccess):
     def thread_oid(self) -> str:
         """The name of this thread's queue for replies."""
         state = self._local.__dict__
-        return state.get("oid") or state.setdefault("oid", new_id())  # type: ignore[no-any-return]
+        if "oid" not in state:
+            state["oid"] = self.oid if self.has_reply_queue else new_id()
+        return state["oid"]  # type: ignore[no-any-return]
+
+    @property
+    def has_reply_queue(self) -> bool:
+        """Whether results come back as messages. Threads then share a queue, as they share handles."""
+        return str(getattr(self, "backend_cls", None) or self.conf.result_backend).split(":")[0] == "rpc"
 
     # Parts, each made when it is first used
 

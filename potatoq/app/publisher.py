@@ -55,6 +55,7 @@ class _Defaults:
         self.inherits_priority = conf.task_inherit_parent_priority
         self.sends_events = conf.task_send_sent_event
         self.on_commit = conf.enqueue_on_commit
+        self.has_reply_queue = app.has_reply_queue
         self.revision = conf.revision
 
 
@@ -145,6 +146,8 @@ class Publisher:
         data, content_type, encoding, compressed = self.app.codec.dumps(body, serializer, compression)
         if compressed:
             headers["compression"] = compressed
+        if defaults.has_reply_queue and properties["reply_to"] == self.app.oid and not current.request():
+            route = replace(route, declare=(*route.declare, self.app.backend.reply_queue))  # type: ignore[attr-defined]
         outgoing = Outgoing(Message(data, content_type, encoding, headers, properties), route, due, unique)
         duplicates = self._dispatch(outgoing, self._backend_to_tell(task, headers), timeout, retry, on_commit)
         if signals.after_task_publish.receivers or signals.task_sent.receivers:

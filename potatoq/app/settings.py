@@ -91,7 +91,6 @@ _NO_PREFETCH = "A worker claims a task only when a slot is free."
 _DEAD_LETTERS = "A task that fails for good goes to the dead letters, where `potatoq failed retry` finds it."
 _NO_AUTH = "There is no auth serializer. task_signing_keys signs pickles."
 _NO_RESULT_EXCHANGE = "No result passes through a named exchange."
-_ONLY_RABBITMQ = "It concerns only RabbitMQ, for which there is no driver."
 _BACKEND_RETRIES = (
     "A failed write is always tried again, by the retry_policy in result_backend_transport_options."
 )
@@ -105,7 +104,7 @@ SECTIONS: dict[str, list[Setting]] = {
         _works("enable_utc", BOOL, True, "If false and there is no `timezone`, the zone is the host's.", "ENABLE_UTC"),
         _works("accept_content", NAMES, ("json",), "The serializers whose messages may be read."),
         _ours("strict_names", BOOL, False, "Refuse a task that has no explicit name, or the name of another."),
-        _ours("state_url", URLS, None, "Every supported broker keeps revokes, limits and beat's state itself.", fate=Fate.NO_EFFECT),
+        _ours("state_url", URLS, None, "A Redis or SQL store for revokes, limits and beat, beside RabbitMQ. Unset, it is the result backend if that is one. Other brokers need none."),
     ],
     "Delivery": [
         _works("task_acks_late", BOOL, True, "False makes tasks at-most-once: an interrupted one is dead-lettered, not run again."),
@@ -170,10 +169,10 @@ SECTIONS: dict[str, list[Setting]] = {
         _works("broker_connection_timeout", SECONDS, 4, "How long one attempt to connect may take."),
         _works("broker_pool_limit", INT, 10, "The connections that a process keeps for publishing.", nullable=True),
         _works("broker_pool_acquire_timeout", SECONDS, None, "How long `producer_or_acquire` waits for a free connection."),
-        _inert("broker_heartbeat", 60, _ONLY_RABBITMQ),
+        _works("broker_heartbeat", SECONDS, 60, "The longest interval of AMQP heartbeats. A worker's is at most a third of the lease.", nullable=True),
         _works("broker_login_method", TEXT, None, "The SASL mechanism for AMQP."),
         _works("broker_failover_strategy", ANY, None, "The order in which several URLs are tried."),
-        _inert("broker_native_delayed_delivery_queue_type", "quorum", _ONLY_RABBITMQ),
+        _works("broker_native_delayed_delivery_queue_type", _QUEUE_TYPE, "quorum", "The type of Celery's delay queues on RabbitMQ."),
         _works("broker_transport", TEXT, None, "The scheme, if broker_url has none."),
         _works("broker_host", TEXT, None, "The host, if there is no broker_url."),
         _works("broker_port", INT, None, "The port, if broker_url has none."),
@@ -202,7 +201,7 @@ SECTIONS: dict[str, list[Setting]] = {
         _inert("result_exchange", "celeryresults", _NO_RESULT_EXCHANGE),
         _inert("result_exchange_type", "direct", _NO_RESULT_EXCHANGE),
         _inert("result_backend_thread_safe", False, "Every backend is shared between threads."),
-        _inert("result_persistent", None, _ONLY_RABBITMQ),
+        _works("result_persistent", BOOL, None, "rpc:// results survive a restart of RabbitMQ."),
         _inert("result_cache_max", -1, "Each result handle remembers its own final state.", "CELERY_MAX_CACHED_RESULTS"),
         _works("task_remote_tracebacks", BOOL, False, "The exception that `get()` raises has the worker's traceback as its cause."),
         _works("result_chord_retry_interval", SECONDS, 1.0, "The time between polls of a chord whose backend cannot count."),
@@ -277,19 +276,19 @@ SECTIONS: dict[str, list[Setting]] = {
     "Control and events": [
         _works("worker_enable_remote_control", BOOL, True, "Answer inspect and control commands.", "CELERY_ENABLE_REMOTE_CONTROL"),
         _works("control_exchange", TEXT, "celery", "The prefix of the control exchanges."),
-        _inert("control_queue_ttl", 300.0, _ONLY_RABBITMQ),
-        _inert("control_queue_expires", 10.0, _ONLY_RABBITMQ),
-        _inert("control_queue_exclusive", True, _ONLY_RABBITMQ),
-        _inert("control_queue_durable", False, _ONLY_RABBITMQ),
+        _works("control_queue_ttl", SECONDS, 300.0, "How long a command waits in a RabbitMQ queue.", nullable=True),
+        _works("control_queue_expires", SECONDS, 10.0, "How long an unused control queue lasts.", nullable=True),
+        _works("control_queue_exclusive", BOOL, True, "Control queues end with their connection, unless they are durable."),
+        _works("control_queue_durable", BOOL, False, "Control queues survive a restart of RabbitMQ."),
         _works("worker_send_task_events", BOOL, False, "Send task events, as -E does.", "CELERY_SEND_EVENTS"),
         _works("task_send_sent_event", BOOL, False, "Publishers send task-sent events.", "CELERY_SEND_TASK_SENT_EVENT"),
         _works("event_exchange", TEXT, "celeryev", "The exchange of events."),
         _works("event_serializer", TEXT, "json", "The serializer of events."),
         _works("event_queue_prefix", TEXT, "celeryev", "The prefix of monitors' queues."),
-        _inert("event_queue_ttl", 5.0, _ONLY_RABBITMQ),
-        _inert("event_queue_expires", 60.0, _ONLY_RABBITMQ),
-        _inert("event_queue_exclusive", True, _ONLY_RABBITMQ),
-        _inert("event_queue_durable", False, _ONLY_RABBITMQ),
+        _works("event_queue_ttl", SECONDS, 5.0, "How long an event waits in a RabbitMQ queue.", nullable=True),
+        _works("event_queue_expires", SECONDS, 60.0, "How long an unused event queue lasts.", nullable=True),
+        _works("event_queue_exclusive", BOOL, True, "Event queues end with their connection, unless they are durable."),
+        _works("event_queue_durable", BOOL, False, "Event queues survive a restart of RabbitMQ."),
     ],
     "Beat": [
         _works("beat_schedule", DICT, {}, "The periodic tasks, by name."),

@@ -20,6 +20,7 @@ BACKEND_ALIASES: dict[str, Any] = {
     "postgres": "potatoq.backends.sql:SqlBackend",
     "postgresql": "potatoq.backends.sql:SqlBackend",
     "sqlite": "potatoq.backends.sql:SqlBackend",
+    "rpc": "potatoq.backends.rpc:RPCBackend",
     "cache": "potatoq.backends.memory:MemoryBackend",
     **dict.fromkeys(("db", "database"), "potatoq.backends.database:DatabaseBackend"),
     "disabled": "potatoq.backends.disabled:DisabledBackend",

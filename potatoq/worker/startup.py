@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from potatoq import signals
+from potatoq.app.context import Context
+from potatoq.app.task import Task
+from potatoq.brokers.contract import Capability
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 from potatoq.utils.nodenames import worker_direct
 from potatoq.worker.crew import Crew
@@ -21,6 +25,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("celery.worker")
 
+_POLICIES = {
+    "concurrency_limit": Capability.CONCURRENCY_LIMITS,
+    "unique_for": Capability.UNIQUE_KEYS,
+    "idempotency_key": Capability.UNIQUE_KEYS,
+}
+
 
 def load_app(worker: Supervisor) -> None:
     """Import the tasks and choose the queues, with Celery's start-up signals in Celery's order."""
@@ -34,6 +44,7 @@ def load_app(worker: Supervisor) -> None:
     )
     app.conf.refuse_unsupported()
     app.finalize()
+    _refuse_unsupported_policies(app)
     try:
         app.amqp.queues.select(list(options.queues))
         app.amqp.queues.deselect(list(options.exclude_queues))
@@ -45,6 +56,20 @@ def load_app(worker: Supervisor) -> None:
     if app.conf.worker_direct:
         app.amqp.queues.select_add(worker_direct(worker.hostname))
     signals.worker_init.send(sender=worker)
+
+
+def _refuse_unsupported_policies(app: Potatoq) -> None:
+    for name, task in app.tasks.items():
+        for option, capability in _POLICIES.items():
+            if getattr(task, option) and capability not in app.broker.capabilities:
+                raise ImproperlyConfigured(
+                    f"The task {name!r} sets {option}, which needs a store beside this broker. "
+                    "Set state_url to a Redis or SQL URL."
+                )
+
+
+def _longest_run(app: Potatoq) -> float:
+    return max((Task.time_limits(task, Context())[0] or math.inf for task in app.tasks.values()), default=0)
 
 
 def crews_for(app: Potatoq, options: WorkerOptions) -> tuple[list[Crew], str]:
@@ -77,7 +102,8 @@ def connect(worker: Supervisor) -> bool:
     """Wait for the broker. Return False if the worker was stopped first."""
 
     def check() -> None:
-        for warning in worker.app.broker.check():
+        broker = worker.app.broker
+        for warning in (*broker.check(), *broker.check_time_limit(_longest_run(worker.app))):
             logger.warning("%s", warning)
         for queue in (name for crew in worker.crews for name in crew.queues) if worker.options.purge else ():
             logger.warning(

@@ -9,7 +9,7 @@ from tests.support.commands import invoke
 from tests.support.wait import happens, until
 
 
-@pytest.fixture(params=["redis"])
+@pytest.fixture(params=["redis", "rabbitmq"])
 def broker_url(request):
     return request.getfixturevalue(f"{request.param}_url")
 

@@ -40,7 +40,7 @@ class Porter:
         shipment = Shipment()
         try:
             shipment.add_for_queue(wire.copy_of(wire.unpack(held.raw), held.trip), held.queue)
-            self._publisher.send(shipment)
+            self._publisher.send(shipment, outlasts_alarms=True)
         except (BrokerUnavailable, ImproperlyConfigured, PublishError, UnreadableMessage) as error:
             logger.warning("Cannot hand a message back to %r, so this worker keeps it: %s", held.queue, error)
             return False

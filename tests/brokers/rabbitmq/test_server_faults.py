@@ -1,0 +1,143 @@
+"""Faults of the server itself. Starting a node is costly, so these tests share one of their own."""
+
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from potatoq.brokers.broadcast import Topic
+from potatoq.brokers.values import Park
+from potatoq.exceptions import BrokerUnavailable, PublishError
+from tests.contract.harness import PATIENCE, Harness, letter, message, numbered, task
+from tests.support.proxy import Proxy
+from tests.support.servers import RabbitMQServer
+from tests.support.wait import until
+from tests.worker.cluster import Cluster
+
+MAX_MESSAGE = 2**21
+
+
+class TlsServer(RabbitMQServer):
+    def __init__(self):
+        super().__init__()
+        self.tls_port, self.certificate = self._reserve_port(), self.directory / "certificate.pem"
+        key = self.directory / "key.pem"
+        request = (
+            "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        )
+        subprocess.run(
+            [*request.split(), "-keyout", key, "-out", self.certificate], check=True, capture_output=True
+        )
+        self.config = (
+            f"listeners.ssl.1 = 127.0.0.1:{self.tls_port}",
+            f"ssl_options.certfile = {self.certificate}",
+            f"ssl_options.keyfile = {key}",
+            f"max_message_size = {MAX_MESSAGE}",
+        )
+
+
+@pytest.fixture(scope="module")
+def server():
+    with TlsServer() as server:
+        yield server
+
+
+@pytest.fixture
+def url(server):
+    return server.fresh_url()
+
+
+def test_tls_carries_large_messages_and_checks_the_certificate(server, url):
+    secure = url.replace("amqp:", "amqps:").replace(f":{server.port}/", f":{server.tls_port}/")
+    checked = {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None}
+    with Harness(secure, use_ssl=checked | {"ca_certs": str(server.certificate)}) as harness:
+        outgoing = task("t")
+        outgoing.message.body = bytes(2**20)
+        harness.publish(outgoing)
+        assert harness.broker.decode(harness.worker().claim().raw).body == outgoing.message.body
+        with pytest.raises(BrokerUnavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            harness.open(use_ssl=checked).check()
+
+
+def test_the_next_url_takes_over_from_one_that_fails(url):
+    with Proxy(url) as first, Proxy(url) as second, Harness(f"{first.url};{second.url}") as harness:
+        for down, up in ((first, second), (second, first)):
+            down.refuse()
+            up.heal()
+            harness.publish("t")
+            worker = harness.worker()
+            assert worker.take(1) == ["t"]
+            worker.close()
+
+
+def test_a_message_above_the_size_limit_is_refused_and_one_at_it_can_be_dead_lettered(url):
+    with Harness(url) as harness:
+        worker, outgoing = harness.worker(), task("t")
+        outgoing.message.body = bytes(MAX_MESSAGE + 1)
+        with pytest.raises(PublishError, match="max_message_size"):
+            harness.publish(outgoing)
+        outgoing.message.body = bytes(MAX_MESSAGE)
+        harness.publish(outgoing)
+        delivery = worker.claim()
+        assert worker.finish(delivery, fate=letter(delivery, "l"))
+        assert [one.raw for one in harness.broker.dead_letters.find("l")] == [delivery.raw]
+
+
+def test_under_a_memory_alarm_publishing_fails_and_workers_keep_draining(server, url):
+    with Harness(url) as harness, ThreadPoolExecutor(1) as threads:
+        parker = harness.worker()
+        harness.publish("parked", *numbered(5))
+        delivery = parker.claim()
+        server.ctl("set_vm_memory_high_watermark", "0.0000001")
+        try:
+            with pytest.raises(PublishError, match=r"alarm.*may still arrive"):
+                until(lambda: harness.broker.publish([task("unsure", "other")], 2))
+            huge = task("huge", "other")
+            huge.message.body = bytes(MAX_MESSAGE)
+            with pytest.raises(PublishError, match="alarm"):
+                harness.open().publish([huge] * 8, 3)
+            with pytest.raises(BrokerUnavailable, match="alarm"):
+                harness.broker.broadcast.send(Topic("event", "celeryev"), "key", message("event"))
+            park = Park(delivery.claimed_at, harness.broker.decode(delivery.raw))
+            parking = threads.submit(parker.finish, delivery, fate=park)
+            newcomer = harness.worker()
+            assert newcomer.take(5) == numbered(5)
+            parker.consumer.renew([delivery.token])
+        finally:
+            server.ctl("set_vm_memory_high_watermark", "0.4")
+        assert parking.result(PATIENCE)
+        harness.publish("after")
+        assert newcomer.take(2) == ["parked", "after"]
+
+
+@pytest.mark.timeout(400)
+def test_every_accepted_task_runs_although_the_broker_is_killed_under_load(server, url, processes):
+    queues = {"celery": {}, "safe": {"queue_arguments": {"x-queue-type": "quorum"}}}
+    with Cluster(processes, url, "disabled") as cluster:
+        cluster.client.conf.update(task_queues=queues, task_publish_timeout=1)
+        worker, accepted = cluster.worker(slots=2, task_queues=queues), set()
+
+        def send(key, **options):
+            try:
+                cluster.send("quick", key, **options)
+            except PublishError:
+                return False
+            accepted.add(key)
+            return True
+
+        until(lambda: send("delayed", countdown=6), 60)
+        until(lambda: send("held", queue="safe"), 60)
+        cluster.begin("gated", "running")
+        with ThreadPoolExecutor(2) as threads:
+            floods = [
+                threads.submit(lambda name=name: all(send(key, queue=name) for key in numbered(10**5, name)))
+                for name in queues
+            ]
+            until(lambda: len(accepted) > 100 or any(flood.done() for flood in floods), 60)
+            server.kill()
+        cluster.open("running")
+        server.start()
+        until(lambda: send("after"), 60)
+        until(lambda: accepted | {"running"} <= {note.key for note in cluster.notes("finish")}, 120)
+        assert worker.alive()

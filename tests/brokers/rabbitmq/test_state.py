@@ -1,0 +1,171 @@
+"""Shared state in the stream, and beside it in a store."""
+
+import os
+from contextlib import closing
+
+import pytest
+
+from potatoq import Potatoq
+from potatoq.brokers.contract import Capability
+from potatoq.brokers.rabbitmq import dead_letters, log, log_store, state
+from potatoq.brokers.shared_state import Swap
+from potatoq.brokers.values import (
+    BrokerConfig,
+    ConcurrencyGate,
+    DeadLetterLimits,
+    Outgoing,
+    Route,
+    UniqueKey,
+)
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
+from tests.contract.harness import HOUR, Harness, letter, message, numbered, task
+from tests.support.wait import until
+
+
+@pytest.fixture
+def stored(rabbitmq_url, redis_url):
+    with Harness(rabbitmq_url, state=BrokerConfig(redis_url)) as harness:
+        yield harness
+
+
+def test_a_new_reader_starts_from_a_snapshot(harness, monkeypatch):
+    monkeypatch.setattr(log, "_SNAPSHOT_BYTES", 300)
+    monkeypatch.setattr(log, "_WINDOW", 4)
+    writer = harness.broker.state
+    writer.revoke(["old"], HOUR)
+    assert writer.lead("beat", "a", HOUR)
+    for number in range(60):
+        writer.write("space", f"key{number % 3}", str(number))
+
+    applied, apply = [], log_store.Facts.apply
+    monkeypatch.setattr(log_store.Facts, "apply", lambda *call: applied.append(call) or apply(*call))
+    reader = harness.open().state
+    assert reader.read("space") == {"key0": "57", "key1": "58", "key2": "59"}
+    assert reader.any_revoked(["old"]) and reader.leader("beat") == "a"
+    assert len(applied) < 20
+
+
+def test_a_reader_follows_a_stream_that_was_deleted(harness, vhost):
+    for key in "abc":
+        harness.broker.state.write("space", key, "old")
+    vhost.delete(log.STREAM)
+    harness.open().state.write("space", "d", "new")
+    assert harness.broker.state.read("space") == {"d": "new"}
+
+
+def test_a_revoke_reaches_a_worker_that_has_vouched_before(harness):
+    worker = harness.worker()
+    harness.broker.state.revoke(["other"], HOUR)
+    harness.publish("first")
+    assert worker.claim().unrevoked == "first"
+    harness.broker.state.revoke(["second"], HOUR)
+    harness.publish("second")
+    assert worker.claim().unrevoked is None
+
+
+def test_revokes_past_the_limit_are_refused_with_the_fix(harness, monkeypatch):
+    monkeypatch.setattr(log_store, "MAX_REVOKES", 3)
+    harness.broker.state.revoke(numbered(3), HOUR)
+    harness.broker.state.revoke(["t0"], HOUR)
+    with pytest.raises(ImproperlyConfigured, match="state_url"):
+        harness.broker.state.revoke(["one more"], HOUR)
+
+
+def test_what_a_scheduler_swapped_in_and_could_not_send_is_sent_by_another(harness, monkeypatch):
+    def lose_the_broker(*_):
+        raise PublishError from BrokerUnavailable()
+
+    dying, worker = harness.open(), harness.worker()
+    monkeypatch.setattr(dying, "publish", lose_the_broker)
+    with pytest.raises(BrokerUnavailable):
+        dying.state.swap("beat", [Swap("a", None, "fired", [task("owed")])])
+    monkeypatch.setattr(state, "PATIENCE", 0)
+    for _ in range(2):
+        harness.broker.state.send_unsent()
+    assert worker.take(1) == ["owed"]
+    assert worker.finds_nothing()
+
+
+def test_a_unique_key_without_a_store_is_refused_with_the_fix(harness):
+    with pytest.raises(ImproperlyConfigured, match="state_url"):
+        harness.publish(task("t", unique=UniqueKey("k", HOUR)))
+
+
+def test_a_publish_that_fails_gives_its_unique_key_back(stored):
+    key = UniqueKey("k", HOUR)
+    with pytest.raises(PublishError):
+        stored.publish(Outgoing(message("refused"), Route("", "absent"), unique=key))
+    assert stored.publish(task("next", unique=key)) == {}
+
+
+def test_the_line_of_a_concurrency_key_is_deleted_only_after_its_last_task(stored, vhost):
+    def lines():
+        worker.broker.upkeep(["q"], recover=False)
+        return [name for name in vhost.queues() if name.startswith("potatoq.throttled.")]
+
+    worker, gate = stored.worker(), ConcurrencyGate("tenant", 1)
+    stored.publish("first", "second")
+    first, second = worker.claim(), worker.claim()
+    assert worker.admit(first, gate) and not worker.admit(second, gate)
+    worker.finish(first)
+    second = worker.claim()
+    assert lines()
+    worker.finish(second)
+    until(lambda: not lines())
+
+
+def test_upkeep_enforces_the_count_of_dead_letters_without_reading_them(harness, vhost):
+    worker = harness.worker()
+    harness.publish(*numbered(5))
+    for name in numbered(5):
+        delivery = worker.claim()
+        worker.finish(delivery, fate=letter(delivery, name))
+    harness.open(dead_letters=DeadLetterLimits(max_count=2)).upkeep([], recover=False)
+    until(lambda: vhost.ready(dead_letters.FINISHED) == 2)
+    assert [one.id for one in harness.broker.dead_letters.scan()] == ["t4", "t3"]
+
+
+def test_readers_of_dead_letters_take_turns_and_each_sees_all(harness):
+    worker = harness.worker()
+    harness.publish("t")
+    delivery = worker.claim()
+    worker.finish(delivery, fate=letter(delivery, "l"))
+    readers = [harness.open().dead_letters for _ in range(2)]
+    for number in range(25):  # RabbitMQ 4 would drop a message after 20 deliveries
+        assert len(readers[number % 2].find("l")) == 1
+        if number > 1:
+            readers[number % 2].close()
+
+
+def test_a_changed_byte_limit_of_dead_letters_is_reported(harness):
+    assert harness.broker.check() == []
+    (warning,) = harness.open(dead_letters=DeadLetterLimits(max_bytes=2**30)).check()
+    assert "x-max-length-bytes" in warning
+
+
+def test_a_forked_child_reads_the_state_by_itself(harness):
+    harness.broker.state.write("space", "key", "value")
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(harness.broker.state.read("space") != {"key": "value"})
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert harness.broker.state.read("space") == {"key": "value"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "store"),
+    [
+        ({}, None),
+        ({"result_backend": "rpc://"}, None),
+        ({"result_backend": "redis://results"}, "redis://results"),
+        ({"result_backend": "redis://results", "state_url": "redis://state"}, "redis://state"),
+    ],
+)
+def test_the_store_is_chosen_from_the_settings_alone(settings, store):
+    with closing(Potatoq(broker="amqp://", set_as_current=False)) as app:
+        app.conf.update(settings)
+        config = app.broker.config
+        assert (config.state and config.state.url) == store
+        assert (Capability.UNIQUE_KEYS in app.broker.capabilities) == bool(store)

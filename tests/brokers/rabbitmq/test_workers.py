@@ -1,0 +1,108 @@
+"""Real workers, with RabbitMQ alone."""
+
+import signal
+
+import pytest
+
+from potatoq.exceptions import TaskRevokedError, TimeLimitExceeded
+from tests.support.wait import happens, until
+from tests.worker.cluster import SHORT_LEASE
+
+QUEUE_TYPES = ["classic", "quorum"]
+
+
+@pytest.mark.parametrize("queue_type", QUEUE_TYPES)
+def test_each_lost_worker_counts_and_the_last_makes_a_dead_letter(cluster, queue_type):
+    settings = {"task_default_queue_type": queue_type, "task_max_deliveries": 2}
+    cluster.client.conf.update(settings)
+    result = cluster.send("gated", "t")
+    for runs in (1, 2):
+        worker = cluster.worker(name=f"w{runs}", **settings)
+        cluster.wait("start", "t", runs)
+        worker.signal(signal.SIGKILL)  # the supervisor alone: its slot must not keep the connection open
+    cluster.worker(name="last", **settings)
+    letter = cluster.dead_letter(result)
+    assert (letter.reason, letter.deliveries, len(cluster.notes("start", "t"))) == ("worker_lost", 2, 2)
+
+
+def test_a_cut_connection_cancels_the_run_and_the_task_runs_again(cluster, proxy):
+    worker = cluster.worker(broker_url=proxy.url, task_lease_seconds=3 * SHORT_LEASE)
+    result, _ = cluster.begin("gated", "t")
+    proxy.cut()
+    cluster.wait("start", "t", 2)
+    cluster.open("t")
+    assert result.get(60) == "a"
+    assert [kind for kind in cluster.story("t") if kind in ("start", "unwound", "finish")] == [
+        "start",
+        "unwound",
+        "start",
+        "finish",
+    ]
+    assert until(lambda: cluster.client.control.ping(timeout=1)) and worker.alive()
+
+
+def test_a_silent_broker_cancels_the_run_and_the_worker_recovers(cluster, proxy):
+    cluster.worker(broker_url=proxy.url, task_lease_seconds=SHORT_LEASE)
+    result, _ = cluster.begin("gated", "t")
+    proxy.blackhole()
+    cluster.wait("unwound", "t")
+    cluster.open("t")
+    proxy.cut()
+    proxy.heal()
+    assert result.get(60) == "a"
+
+
+def test_heartbeats_go_on_under_a_task_that_holds_the_gil_and_through_a_drain(cluster):
+    worker = cluster.worker(broker_heartbeat=2)
+    result, _ = cluster.begin("hog", "t", 8)
+    worker.signal(signal.SIGTERM)
+    cluster.worker(name="b")
+    assert worker.wait() == 0
+    result.get(60)
+    assert cluster.send("quick", "after").get(60) == "after"
+    assert cluster.story("t") == ["start", "finish"]
+
+
+def test_shutdown_hands_a_task_back_uncounted(cluster):
+    worker = cluster.worker(worker_shutdown_timeout=0.1)
+    result, _ = cluster.begin("gated", "t")
+    assert worker.stop() == 0
+    cluster.open("t")
+    cluster.worker(name="b", task_max_deliveries=1)
+    assert result.get(60) == "b"
+
+
+def test_one_worker_ends_tasks_in_every_way(cluster):
+    revoked = cluster.send("quick", "revoked", countdown=1)
+    revoked.revoke()
+    cluster.worker("--prefetch-multiplier", "4", slots=2)
+    with pytest.raises(TaskRevokedError):
+        revoked.get(60)
+    with pytest.raises(TimeLimitExceeded):
+        cluster.send("gated", "slow", time_limit=0.3).get(60)
+    assert cluster.dead_letter(cluster.send("crash", "poison")).deliveries == 5
+    assert cluster.send("act", "again", "retry").get(60) == "retry"
+    assert cluster.send("act", "back", "requeue").get(60) == "requeue"
+    assert "nowhere" in cluster.dead_letter(cluster.send("retry_into_nowhere", "lost")).error
+    assert len(cluster.dead_letter(cluster.send("x" * 100 + "unknown", "y" * 2**20)).raw) > 2**20
+
+
+def test_a_paused_queue_is_left_alone_until_it_is_resumed(cluster):
+    cluster.client.broker.state.write("paused_queues", "celery", "{}")
+    result = cluster.send("quick", "t")
+    cluster.worker()
+    assert not happens(lambda: cluster.notes("start"), 0.5)
+    cluster.client.broker.state.write("paused_queues", "celery", None)
+    assert result.get(60) == "t"
+
+
+@pytest.mark.parametrize("policy", ["concurrency_limit", "unique_for"])
+def test_a_policy_that_needs_a_store_is_refused_at_start_up(cluster, policy):
+    worker = cluster.worker(wait=False, task_annotations={"jobs.quick": {policy: 1}})
+    assert worker.wait() != 0
+    assert policy in worker.log and "Set state_url" in worker.log
+
+
+def test_a_time_limit_above_the_consumer_timeout_is_warned_about(cluster):
+    assert cluster.client.broker.check_time_limit(1800) == []
+    assert "A task may run for 7200 s" in cluster.worker(task_time_limit=7200).log
