@@ -71,7 +71,7 @@ class RabbitMQBroker(Broker):
                 try:
                     topology.create_queue(link, name, arguments)
                 except Conflict as conflict:
-                    warnings.append(f"Set a policy on {name} to change its limits. {conflict}")
+                    warnings.append(f"The queue {name} keeps the limits that it was created with. {conflict}")
         self.state.read(KNOWN_QUEUES)
         return warnings
 

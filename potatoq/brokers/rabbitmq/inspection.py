@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from amqp import spec
 
-from potatoq.brokers.inspection import Delayed, HoldLimit, Inspection, QueueDepth
+from potatoq.brokers.inspection import Delayed, HoldLimit, Inspection, QueueDepth, Withheld
 from potatoq.brokers.rabbitmq import ladder, topology
 from potatoq.brokers.rabbitmq.errors import Missing
 
@@ -30,11 +30,12 @@ class RabbitMQInspection(Inspection):
             return sorted(name for name in known if topology.census(link, name))
 
     def depth(self, queue: str) -> QueueDepth:
-        lines, index = self._broker.lines, self._broker.delay_index
+        index = self._broker.delay_index
         with self._readers.borrowed() as link:
             ready = topology.ready_in(link, queue)
-        throttled = sum(map(lines.length, lines.of([queue])))
-        return QueueDepth(ready, None, len(index.tickets(queue)) if index else None, throttled)
+        return QueueDepth(
+            ready, None, len(index.tickets(queue)) if index else None, self.withheld(queue).waiting
+        )
 
     def delayed_in_all(self) -> int:
         with self._readers.borrowed() as link:
@@ -66,10 +67,13 @@ class RabbitMQInspection(Inspection):
     def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
         return self._broker.delay_index.expedite(task_ids) if self._broker.delay_index else []
 
+    def withheld(self, queue: str) -> Withheld:
+        return Withheld(sum(map(self._broker.lines.length, self._broker.lines.of([queue]))), 0)
+
     def hand_back(self, queue: str, limit: int) -> int:
         """Move the throttled messages. Delayed ones reach their queue with no worker of ours."""
         return self._broker.lines.empty(lambda line: line.queue == queue)
 
     def celerys_hold_limit(self) -> HoldLimit:
-        consequence = "RabbitMQ closes the worker's channel"
+        consequence = "makes RabbitMQ close the channel of a Celery worker that holds it"
         return HoldLimit("consumer_timeout", topology.DEFAULT_CONSUMER_TIMEOUT, consequence)

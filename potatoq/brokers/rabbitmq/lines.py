@@ -58,7 +58,7 @@ class Line:
         """Return how long to leave the line after a look. The end of a run here ends the pause."""
         windows = [window_of(gate) for gate in self.gates if isinstance(gate, RateGate)]
         if passed:
-            return min(1.0, max((seconds for starts, seconds in windows if starts == 1), default=0.0))
+            return min(1.0, max((0.9 * seconds for starts, seconds in windows if starts == 1), default=0.0))
         return min(1.0, max((max(seconds / 10, 0.005) for _, seconds in windows), default=1.0))
 
 
