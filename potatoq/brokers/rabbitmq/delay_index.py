@@ -73,6 +73,10 @@ class DelayIndex:
         texts = (self._state.read(_of_task(_task_id(ticket))).get(ticket) for ticket in chosen)
         return [_delayed(text) for text in texts if text]
 
+    def find(self, task_id: str) -> list[Delayed]:
+        entries, now = map(_delayed, self._state.read(_of_task(task_id)).values()), self._state.now()
+        return [entry for entry in entries if entry.due > now]
+
     def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
         """The copy is sent before the ticket is void, so a crash runs the task twice and never loses it."""
         moved = []

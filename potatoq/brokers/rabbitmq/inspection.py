@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -60,9 +59,8 @@ class RabbitMQInspection(Inspection):
         return self._broker.delay_index.soonest(queues, limit) if self._broker.delay_index else []
 
     def find_delayed(self, queues: Sequence[str], task_id: str) -> list[Delayed]:
-        """The cost grows with the delayed messages."""
-        entries = self.delayed(queues, sys.maxsize)
-        return [entry for entry in entries if self._broker.decode(entry.raw).task_id == task_id]
+        index = self._broker.delay_index
+        return [entry for entry in index.find(task_id) if entry.queue in queues] if index else []
 
     def expedite(self, task_ids: Collection[str]) -> list[Delayed]:
         return self._broker.delay_index.expedite(task_ids) if self._broker.delay_index else []
