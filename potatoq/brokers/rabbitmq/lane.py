@@ -44,7 +44,6 @@ _ID_HEADER = b"\x02idS"
 class RabbitMQLane(Lane):
     def __init__(self, broker: RabbitMQBroker, end: socket.socket) -> None:
         self._broker, self._end = broker, end
-        self._replies = end.makefile("rb")
         self._passed: dict[str, list[Gate]] = {}  # by token
         self._sent: set[str] = set()  # the tokens whose messages a repeated turn must not send again
         self._revokes = 0
@@ -87,7 +86,6 @@ class RabbitMQLane(Lane):
     def close(self) -> None:
         with suppress(OSError):
             self._end.shutdown(socket.SHUT_RDWR)  # other slots have inherited the descriptor
-        self._replies.close()
         self._end.close()
 
     def _claim(self, done: list[str], tokens: list[str]) -> tuple[list[bool], list[Delivery]]:
@@ -188,7 +186,12 @@ class RabbitMQLane(Lane):
 
     def _ask(self, *request: Any) -> Any:
         self._end.sendall(framed(request))
-        return marshal.loads(self._replies.read(int.from_bytes(self._replies.read(4))))
+        reply = bytearray()
+        while len(reply) < 4 + int.from_bytes(reply[:4]):
+            if not (piece := self._end.recv(65536)):
+                raise ConnectionResetError("The supervisor has stopped consuming.")
+            reply += piece
+        return marshal.loads(reply[4:])
 
 
 def _trip(delivery: Delivery) -> wire.Trip:

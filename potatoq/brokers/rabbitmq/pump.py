@@ -8,7 +8,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -18,6 +17,7 @@ from potatoq.brokers.rotation import Rotation
 from potatoq.exceptions import BrokerUnavailable
 
 _TICK_SECONDS = 0.1
+_EVENTS = {False: select.POLLIN, True: select.POLLIN | select.POLLOUT}  # by whether there is more to write
 
 
 def framed(value: Any) -> bytes:
@@ -66,9 +66,13 @@ class _Wire:
             yield request
 
     def flush(self) -> None:
-        with suppress(OSError):  # if the slot has gone, its end of file is on the way
+        try:
             del self._out[: self.end.send(self._out)]
-        self._poll.modify(self.end, select.POLLIN | (select.POLLOUT if self._out else 0))
+        except BlockingIOError:
+            pass
+        except OSError:  # the slot has gone, and its end of file is on the way
+            self._out.clear()
+        self._poll.modify(self.end, _EVENTS[bool(self._out)])
 
     def _reply(self, value: Any) -> None:
         self._out += framed(value)
@@ -128,20 +132,8 @@ class Pump:
             self._thread.join(5)
 
     def _run(self) -> None:
-        next_tick = wake_at = 0.0
         try:
-            while not self._stopping:
-                events = self._poll.poll(max(0.001, min(wake_at, next_tick) - monotonic()) * 1000)
-                with self._lock:
-                    if ticked := monotonic() >= next_tick:
-                        next_tick = monotonic() + _TICK_SECONDS
-                    self._guarded(partial(self._read_broker, events, ticked))
-                    self._read_lanes(events)
-                    wake_at = self._board.settle()
-                    self._guarded(self._write_broker)
-                    if self._board.has_news:
-                        self._board.has_news = False
-                        self.news.ring()
+            self._loop()
         except BaseException as error:
             self.failure = error
             raise
@@ -149,32 +141,51 @@ class Pump:
             for wire in self._wires.values():
                 wire.end.close()
 
-    def _guarded(self, step: Callable[[Channels], None]) -> None:
-        try:
-            if self._board.channels:
-                step(self._board.channels)
-        except BrokerUnavailable as outage:
-            self.detach(outage)
+    def _loop(self) -> None:
+        board, next_tick, wake_at = self._board, 0.0, 0.0
+        while not self._stopping:
+            events = dict(self._poll.poll(max(0.001, min(wake_at, next_tick) - monotonic()) * 1000))
+            with self._lock:
+                if ticked := monotonic() >= next_tick:
+                    next_tick = monotonic() + _TICK_SECONDS
+                # Before the lanes, so that no lease is confirmed on a connection that has ended.
+                self._read_broker(events.pop(self._descriptor, 0), ticked)
+                if events:
+                    self._read_lanes(events)
+                wake_at = board.settle()
+                self._write_broker()
+                if board.has_news:
+                    board.has_news = False
+                    self.news.ring()
 
-    def _read_broker(self, events: list[tuple[int, int]], ticked: bool, channels: Channels) -> None:
-        """Before the lanes, so that no lease is confirmed on a connection that has ended."""
-        if any(descriptor == self._descriptor for descriptor, _ in events):
-            channels.link.receive()
-        channels.dispatch()
-        if ticked:
-            channels.link.tend()
-            self._board.expire()
+    def _read_broker(self, event: int, ticked: bool) -> None:
+        if channels := self._board.channels:
+            try:
+                if event:
+                    channels.link.receive()
+                if channels.link.others:
+                    channels.dispatch()
+                if ticked:
+                    channels.link.tend()
+                    self._board.expire()
+            except BrokerUnavailable as outage:
+                self.detach(outage)
 
-    def _write_broker(self, channels: Channels) -> None:
-        self._poll.modify(self._descriptor, select.POLLIN | (select.POLLOUT if channels.link.flush() else 0))
+    def _write_broker(self) -> None:
+        if channels := self._board.channels:
+            try:
+                unsent = channels.link.flush()
+            except BrokerUnavailable as outage:
+                self.detach(outage)
+            else:
+                self._poll.modify(self._descriptor, _EVENTS[unsent])
 
-    def _read_lanes(self, events: list[tuple[int, int]]) -> None:
-        for descriptor, event in events:
+    def _read_lanes(self, events: dict[int, int]) -> None:
+        for descriptor, event in events.items():
             wire = self._wires.get(descriptor)
             if wire is None:
-                if descriptor != self._descriptor:
-                    self._bell.silence()
-                    self._greet()
+                self._bell.silence()
+                self._greet()
             elif event == select.POLLOUT:
                 wire.flush()
             else:

@@ -199,7 +199,7 @@ class Switchboard:
         if self.channels:
             self.channels.balance(self._wanted())
             self.channels.send_acks()
-        return min(waiting[0].until, min(self.looks.values(), default=math.inf)) if waiting else math.inf
+        return min([waiting[0].until, *self.looks.values()]) if waiting else math.inf
 
     def expire(self) -> None:
         now = monotonic()
