@@ -23,7 +23,8 @@ from potatoq.brokers.rabbitmq.link import MAIN, Frame, Link
 if TYPE_CHECKING:
     from kombu import Queue
 
-_KEPT_CHANNELS = 200  # beyond these, one that falls idle is closed
+# Beyond these, slots share channels, and one that falls idle is closed. RabbitMQ allows 2047.
+_KEPT_CHANNELS = 200
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +33,7 @@ class Channel:
     source: str  # the queue that it reads
     held: int = 0
     tap: str | None = None  # the consumer's tag
+    tapped: int = 0  # the delivery that has shut the tap
     awaited: int = 0  # replies to a fetch or a cancel
     on_fetched: Callable[[Channel, list[Frame]], None] | None = None
     fetched: list[Frame] = field(default_factory=list)
@@ -49,6 +51,7 @@ class Channels:
         self._channels: dict[int, Channel] = {}
         self._spare: defaultdict[str, deque[Channel]] = defaultdict(deque)
         self._acks: dict[Channel, list[int]] = {}
+        self._backlogs: dict[str, int] = {}
         self._tags = itertools.count()
 
     def watch(self, queues: dict[str, Queue]) -> None:
@@ -91,8 +94,9 @@ class Channels:
         self._forget_tap(channel)
 
     def fetch(self, queue: str, count: int, on_fetched: Callable[[Channel, list[Frame]], None]) -> None:
-        channel = self._idle_channel(queue)
-        channel.awaited, channel.on_fetched = count, on_fetched
+        """Ask for up to `count` messages, but for no more than the queue last had: each miss costs."""
+        channel, count = self._idle_channel(queue), min(count, self._backlogs.get(queue, 0) + 1)
+        channel.awaited, channel.on_fetched = channel.awaited + count, on_fetched
         self.link.send(channel.number, Basic.Get, "Bsb", 0, queue, False, times=count)
 
     def ack(self, channel: Channel, tag: int) -> None:
@@ -100,7 +104,7 @@ class Channels:
         if channel.alive:
             self._acks.setdefault(channel, []).append(tag)
             channel.held -= 1
-            if channel.tap and channel.source in self._queues:
+            if channel.tap and tag == channel.tapped and channel.source in self._queues:
                 self.open_taps.setdefault(channel.source, []).append(channel)
 
     def send_acks(self) -> None:
@@ -143,6 +147,7 @@ class Channels:
         method = frame.method
         if method == Basic.Deliver and channel.alive:
             channel.held += 1
+            channel.tapped = frame.delivery()[0]
             self._shut(channel)
             self._on_message(channel, frame)
         elif method == spec.Channel.Close:
@@ -165,6 +170,9 @@ class Channels:
         if frame.method == Basic.GetOk:
             channel.held += 1
             channel.fetched.append(frame)
+            self._backlogs[channel.source] = int.from_bytes(frame.arguments[-4:])
+        elif frame.method == Basic.GetEmpty:
+            self._backlogs.pop(channel.source, None)
         if not channel.awaited:
             self._recycle(channel)
             self._end_fetch(channel)
@@ -190,7 +198,7 @@ class Channels:
                 del self.open_taps[channel.source]
 
     def _forget_tap(self, channel: Channel) -> None:
-        channel.tap = None
+        channel.tap, channel.tapped = None, 0
         self._shut(channel)
 
     def _bury(self, channel: Channel) -> None:
@@ -205,11 +213,22 @@ class Channels:
             channel = spare.popleft()
             if channel.alive and not (channel.held or channel.tap or channel.awaited):
                 return channel
+        if len(self._channels) >= _KEPT_CHANNELS and (shared := self._shared_channel(queue)):
+            return shared
         number = next(number for number in itertools.count(MAIN + 1) if number not in self._channels)
         self._channels[number] = channel = Channel(number, queue)
         self.link.send(number, spec.Channel.Open, "s", "")
         self.link.send(number, Basic.Qos, "lBb", 0, prefetch, False)
         return channel
+
+    def _shared_channel(self, queue: str) -> Channel | None:
+        busy = [*self.open_taps.get(queue, ()), self._standing.get(queue)]
+        for channel in self._channels.values():
+            if channel.source == queue and channel.alive and not channel.awaited and channel not in busy:
+                if channel.tap:
+                    self.cancel(channel)
+                return channel
+        return None
 
     def _recycle(self, channel: Channel) -> None:
         if channel.held or channel.tap or channel.awaited or channel in self._acks:

@@ -4,6 +4,7 @@ import pytest
 from kombu import Exchange, Queue, binding
 from kombu.common import Broadcast
 
+from potatoq.brokers.rabbitmq import channels
 from potatoq.brokers.values import Outgoing, Route
 from tests.brokers.rabbitmq.helpers import QUORUM, queue, task_for
 from tests.contract.harness import message, numbered, once_available, task
@@ -83,6 +84,21 @@ def test_a_busy_worker_holds_only_what_it_runs(harness, vhost, names, options):
     worker.take(2)
     worker.claim()
     until(lambda: sum(map(vhost.ready, names)) == 5 * len(names) - 3)
+
+
+@pytest.mark.parametrize("count", [1, 8], ids=["tapped", "fetched"])
+def test_many_running_tasks_share_channels(harness, vhost, monkeypatch, count):
+    monkeypatch.setattr(channels, "_KEPT_CHANNELS", 4)
+    worker, running = harness.worker(), []
+    for name in numbered(20):
+        harness.publish(name)
+        running += until(lambda: worker.try_claim(count))
+    assert len({held.channel for held in worker.consumer._board.leases.values()}) <= 4
+    harness.publish(*numbered(3, "later"))
+    assert all(map(worker.finish, running))
+    assert worker.take(3) == numbered(3, "later")
+    worker.close()
+    assert vhost.ready("q") == 0
 
 
 def test_a_task_that_expires_is_not_dropped_by_the_broker(harness, vhost):

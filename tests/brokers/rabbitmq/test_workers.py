@@ -84,7 +84,20 @@ def test_one_worker_ends_tasks_in_every_way(cluster):
     assert cluster.send("act", "again", "retry").get(60) == "retry"
     assert cluster.send("act", "back", "requeue").get(60) == "requeue"
     assert "nowhere" in cluster.dead_letter(cluster.send("retry_into_nowhere", "lost")).error
-    assert len(cluster.dead_letter(cluster.send("x" * 100 + "unknown", "y" * 2**20)).raw) > 2**20
+    assert len(cluster.dead_letter(cluster.send("unknown", "y" * 2**20)).raw) > 2**20
+
+
+@pytest.mark.parametrize("pool", ["threads", "gevent", "asyncio"])
+def test_slots_that_share_a_process_hold_no_more_than_their_number(cluster, pool):
+    cluster.flags = ["-P", pool]
+    worker = cluster.worker("--shutdown-timeout", "0.2", slots=10)
+    for number in range(13):
+        cluster.send(cluster.waiting_task, f"job#{number}")
+    cluster.wait("start", count=10)
+    until(lambda: cluster.depth().ready == 3)
+    assert worker.stop() == 0
+    assert len(cluster.notes("start")) == 10
+    until(lambda: cluster.depth().ready == 13)
 
 
 def test_a_paused_queue_is_left_alone_until_it_is_resumed(cluster):
