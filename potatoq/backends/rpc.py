@@ -41,6 +41,7 @@ class RPCBackend(Backend):
             raise ImproperlyConfigured(
                 "The result backend rpc:// needs an amqp:// broker. Set result_backend to a Redis or SQL URL."
             )
+        self.broker: RabbitMQBroker = app.broker
         self._delivery_mode = 2 if app.conf.result_persistent else 1
         self._own_inbox = _Inbox(self)
 
@@ -101,7 +102,7 @@ class RPCBackend(Backend):
         # Not mandatory: the caller may be gone, or may never have asked.
         packet = wire.packet(Message(body, content_type, encoding, {}, properties), "", reply_to, False)
         try:
-            self.app.broker.publisher.send(Shipment([packet]), outlasts_alarms=True)
+            self.broker.publisher.send(Shipment([packet]), outlasts_alarms=True)
         except BrokerUnavailable as error:
             raise BackendError(str(error)) from error
 
@@ -111,7 +112,7 @@ class RPCBackend(Backend):
     def _forget(self, task_id: str) -> None:
         self._inbox.records.pop(task_id, None)
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
         raise NotImplementedError(
             "rpc:// stores nothing, so it cannot run a chord or save a group. "
             "Set result_backend to a Redis or SQL URL."
@@ -156,7 +157,7 @@ class _Inbox:
             self._disconnect()
 
     def _connect(self) -> Link:
-        self._link = link = self._backend.app.broker.server.connect(monotonic() + PATIENCE)
+        self._link = link = self._backend.broker.server.connect(monotonic() + PATIENCE)
         topology.declare(link, self.queue)
         waiting = topology.ready_in(link, self.queue.name)
         link.consume(self.queue.name, _PREFETCH)
