@@ -11,6 +11,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
@@ -64,8 +65,15 @@ def _is_awaited(request: Any) -> bool:
 @cache
 def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="potatoq-loop", daemon=True).start()
+    threading.Thread(target=_keep_running, args=(loop,), name="potatoq-loop", daemon=True).start()
     return loop
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A task can stop the loop, or exit in a subtask. Later tasks would then be claimed and never run."""
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 def block_on(coroutine: Coroutine[Any, Any, Any]) -> Any:

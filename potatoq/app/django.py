@@ -83,6 +83,10 @@ class DjangoFixup:
     def _before_task(self, sender: Any, **_: Any) -> None:
         if not sender.request.is_eager and not self._runs.since_closing:
             _close_connections()
+        if sender._is_async and not sender.request.is_eager:
+            from asgiref.sync import SyncToAsync
+
+            SyncToAsync.single_thread_executor.submit(_close_broken_connections)
 
     def _after_task(self, sender: Any, **_: Any) -> None:
         from django.core.cache import close_caches
@@ -112,6 +116,16 @@ def _close_connections() -> None:
     for connection in _connections():
         with suppress(Error):  # it is broken already
             connection.close()
+
+
+def _close_broken_connections() -> None:
+    """For the one thread on which all coroutines query. Another run may be using a sound connection."""
+    from django.db import Error
+
+    for connection in _connections():
+        if connection.connection is not None and not connection.is_usable():
+            with suppress(Error):
+                connection.close()
 
 
 def _close_what_start_up_opened() -> None:

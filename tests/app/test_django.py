@@ -39,7 +39,8 @@ FILES = {
     """,
     "shop/tasks.py": """
         import os
-        from celery import shared_task, signals
+        from asgiref.sync import sync_to_async
+        from celery import Task, shared_task, signals
         from django.db import connection
         from shop.models import Order
 
@@ -62,6 +63,14 @@ FILES = {
         @shared_task
         def break_connection():
             ask("SELECT pg_terminate_backend(pg_backend_pid())")
+
+        class Querying(Task):
+            def before_start(self, *_):
+                ask()
+
+        @shared_task(base=Querying)
+        async def ask_from_a_coroutine(query):
+            return await sync_to_async(ask)(query)
 
         @shared_task
         def count_orders():
@@ -113,6 +122,16 @@ for result in results:
 """
     assert in_project(processes, source).split() == ["FAILURE", "SUCCESS"]
     assert "no roof" not in worker.log
+
+
+def test_an_async_task_and_its_hooks_can_query_after_a_broken_connection(project, processes):
+    project()
+    processes.potatoq("-A", "proj", "--skip-checks", "worker", "-P", "asyncio")
+    source = """
+for query in ("SELECT pg_terminate_backend(pg_backend_pid())", "SELECT 1"):
+    print(type(ask_from_a_coroutine.delay(query).get(timeout=60, propagate=False)) is int)
+"""
+    assert in_project(processes, source).split() == ["False", "True"]
 
 
 def test_an_eager_task_leaves_the_callers_transaction_intact(project, processes):

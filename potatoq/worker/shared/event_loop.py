@@ -27,7 +27,7 @@ class LoopRunner:
     def __init__(self) -> None:
         self._loop, self._threads = coroutines.task_loop(), ThreadRunner()
         self._runs: dict[Slot, asyncio.Task[None]] = {}
-        self._on_thread: set[Slot] = set()
+        self._on_thread: dict[Slot, bool] = {}  # whether the thread is inside the run
         self._interruptions: dict[Slot, type[BaseException]] = {}
 
     def start(self, slot: Slot, job: Callable[[], None]) -> None:
@@ -44,7 +44,8 @@ class LoopRunner:
 
     def _cancel(self, slot: Slot) -> None:
         if slot in self._on_thread:
-            self._threads.interrupt(slot)
+            if self._on_thread[slot]:  # an idle thread would raise it in its next run
+                self._threads.interrupt(slot)
         elif exception := slot.seat.board.take_exception():
             self._interruptions[slot] = exception
             self._runs[slot].cancel()
@@ -54,16 +55,16 @@ class LoopRunner:
         run = greenlet(job)
         coroutines.waiter.set(partial(_await_from, run))
         run.gr_context = getcurrent().gr_context  # so that hooks and the body share context variables
-        awaited = run.switch()
+        awaited = _as_plain_code(run.switch)
         while not run.dead:
             try:
                 value = await awaited
             except asyncio.CancelledError as cancel:
-                awaited = run.throw(self._interruptions.pop(slot, cancel))
+                awaited = _as_plain_code(run.throw, self._interruptions.pop(slot, cancel))
             except BaseException as error:
-                awaited = run.throw(type(error), error, error.__traceback__)
+                awaited = _as_plain_code(run.throw, type(error), error, error.__traceback__)
             else:
-                awaited = run.switch(value)
+                awaited = _as_plain_code(run.switch, value)
 
     def _execute(self, attempt: Attempt, task: Task[..., Any]) -> Settlement:
         if task._is_async:
@@ -77,16 +78,34 @@ class LoopRunner:
         def job() -> None:
             coroutines.waiter.set(None)
             try:
-                self._loop.call_soon_threadsafe(ended.set_result, execute(attempt, task))
+                self._loop.call_soon_threadsafe(ended.set_result, self._execute_interruptibly(attempt, task))
             except BaseException as error:
                 self._loop.call_soon_threadsafe(ended.set_exception, error)
 
-        self._on_thread.add(attempt.slot)
+        self._on_thread[attempt.slot] = False
         self._threads.start(attempt.slot, partial(copy_context().run, job))
         try:
             return await ended
         finally:
-            self._on_thread.discard(attempt.slot)
+            del self._on_thread[attempt.slot]
+
+    def _execute_interruptibly(self, attempt: Attempt, task: Task[..., Any]) -> Settlement:
+        try:
+            self._on_thread[attempt.slot] = True
+            attempt.end_if_cancelled()
+            return execute(attempt, task)
+        finally:
+            self._on_thread[attempt.slot] = False
+
+
+def _as_plain_code(resume: Callable[..., Any], *arguments: Any) -> Any:
+    """Hide the loop from hooks and backends, as on other pools: Django refuses to query under one."""
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        return resume(*arguments)
+    finally:
+        asyncio._set_running_loop(loop)
 
 
 def _await_from(run: greenlet, coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import gevent
+import greenlet
 
 if TYPE_CHECKING:
     from potatoq.worker.slot import Slot
@@ -22,6 +24,7 @@ class GreenletRunner:
     def __init__(self) -> None:
         self._runs: dict[Slot, Any] = {}
         self._loop: Any = gevent.get_hub().loop
+        self._earlier_tracer = greenlet.settrace(self._on_switch)
 
     def start(self, slot: Slot, job: Callable[[], None]) -> None:
         def run() -> None:
@@ -36,3 +39,12 @@ class GreenletRunner:
     def _throw(self, slot: Slot) -> None:
         if exception := slot.seat.board.take_exception():
             self._runs[slot].throw(exception)
+
+    def _on_switch(self, event: Literal["switch", "throw"], greenlets: tuple[Any, Any]) -> None:
+        """Give each greenlet its own running asyncio loop, or all would seem to be inside one's."""
+        origin, target = greenlets
+        origin.running_loop = asyncio._get_running_loop()
+        inherited = getattr(target.parent, "running_loop", None)  # SQLAlchemy starts greenlets in coroutines
+        asyncio._set_running_loop(getattr(target, "running_loop", inherited))
+        if self._earlier_tracer:
+            self._earlier_tracer(event, greenlets)

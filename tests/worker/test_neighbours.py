@@ -1,0 +1,65 @@
+"""What one task does, or has done to it, must not reach another in the same slot or process."""
+
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.support.wait import until
+
+
+def start(cluster, *flags, **settings):
+    shutil.copy(Path(__file__).with_name("crowded_jobs.py"), cluster.directory)
+    return cluster.worker("--include", "crowded_jobs", *flags, **settings)
+
+
+def send(cluster, task, *args):
+    return cluster.client.send_task(f"crowded_jobs.{task}", args)
+
+
+def terminate(cluster, result):
+    assert cluster.client.control.revoke(result.id, terminate=True, reply=True, limit=1, timeout=30)
+
+
+def test_a_cancel_that_comes_after_its_run_does_not_end_the_process(cluster):
+    worker = start(cluster, "-P", "asyncio", slots=2)
+    plain, _ = cluster.begin("gated", "plain")
+    send(cluster, "block_the_loop", "blocker")
+    cluster.wait("start", "blocker")
+    terminate(cluster, plain)
+    cluster.open("plain")
+    until(lambda: "finish" in cluster.story("plain") or len(cluster.notes("start", "blocker")) > 1)
+    cluster.open("blocker")
+    cluster.settle()
+    for key in ("one", "for each slot"):
+        cluster.begin("gated", key)
+    cluster.open("one")
+    cluster.open("for each slot")
+    assert "exited with status" not in worker.log
+
+
+@pytest.mark.parametrize("pool", ["gevent", "asyncio"])
+def test_only_a_coroutine_sees_the_loop_and_none_can_end_it(cluster, pool):
+    """Django refuses a query, and asyncio a second loop, wherever one seems to be running."""
+    start(cluster, "-P", pool, slots=2)
+    assert send(cluster, "exit_in_a_subtask").get(30) == "survived"
+    assert send(cluster, "look_from_a_coroutine", "job").get(30) is True
+    assert cluster.notes("hook", "job")[0].detail is False
+    assert send(cluster, "run_a_loop_of_its_own").get(30) == [False, "slept"]
+
+
+def test_greenlets_wait_on_sockets_together_and_one_is_ended_alone(cluster):
+    worker = start(cluster, "-P", "gevent", slots=3)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(30)
+        calls = [(send(cluster, "receive", server.getsockname()[1]), server.accept()[0]) for _ in range(3)]
+        terminate(cluster, calls[0][0])
+        calls[0][1].settimeout(30)
+        assert calls[0][1].recv(1) == b""
+        for _, connection in calls[1:]:
+            connection.sendall(b"hello")
+        assert [result.get(30) for result, _ in calls[1:]] == ["hello", "hello"]
+        for _, connection in calls:
+            connection.close()
+    assert "Traceback" not in worker.log
