@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Literal,
+    Never,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    cast,
+    overload,
+)
 from weakref import WeakSet
 
 from potatoq import current
@@ -13,7 +24,7 @@ from potatoq.utils.proxy import Proxy
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
-    from potatoq.app.task import Task
+    from potatoq.app.task import AsyncTask, Task
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -25,11 +36,24 @@ apps: WeakSet[Potatoq] = WeakSet()
 finalizers: list[Callable[[Potatoq], object]] = []
 
 
+# The overloads with Never keep a function that returns Any from being taken for an async one.
 class Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Never], /) -> Task[P, Any]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
+    @overload
     def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
 
 
 class BindingDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[Concatenate[Any, P], Never], /) -> Task[P, Any]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], /
+    ) -> AsyncTask[P, R]: ...
+    @overload
     def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> Task[P, R]: ...
 
 
@@ -42,6 +66,10 @@ def connect_on_app_finalize(callback: Callable[[Potatoq], object]) -> Callable[[
 def shared_task(
     function: Callable[Concatenate[Any, P], R], /, *, bind: Literal[True], **options: Any
 ) -> Task[P, R]: ...
+@overload
+def shared_task(function: Callable[P, Never], /, **options: Any) -> Task[P, Any]: ...
+@overload
+def shared_task(function: Callable[P, Coroutine[Any, Any, R]], /, **options: Any) -> AsyncTask[P, R]: ...
 @overload
 def shared_task(function: Callable[P, R], /, **options: Any) -> Task[P, R]: ...
 @overload

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Iterable
 from functools import cache, cached_property, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn
 
 from potatoq import current
 from potatoq.app import annotations as task_annotations
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     # With defaults, so that a plain `Task` passes a strict type check.
     P = ParamSpec("P", default=...)
     R = TypeVar("R", default=Any)
-    Q = ParamSpec("Q")
-    T = TypeVar("T")
 else:
     from typing import ParamSpec, TypeVar
 
@@ -266,33 +264,16 @@ class Task(Generic[P, R]):
 
     # Publishing
 
-    # Each first overload is for `async def` tasks, whose result is what their coroutine returns.
-    @overload
-    def delay(self: Task[Q, Coroutine[Any, Any, T]], /, *args: Q.args, **kwargs: Q.kwargs) -> Result[T]: ...
-    @overload
-    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R]: ...
-    def delay(self, /, *args: Any, **kwargs: Any) -> Result[Any]:
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R]:
         return self.apply_async(args, kwargs)
 
-    @overload
-    async def adelay(
-        self: Task[Q, Coroutine[Any, Any, T]], /, *args: Q.args, **kwargs: Q.kwargs
-    ) -> Result[T]: ...
-    @overload
-    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R]: ...
-    async def adelay(self, /, *args: Any, **kwargs: Any) -> Result[Any]:
+    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[R]:
         """As `delay`, without blocking the caller's event loop."""
         from potatoq.utils import off_loop
 
         return await off_loop.publish(self.app, partial(self.delay, *args, **kwargs))
 
-    @overload
-    async def aapply_async(
-        self: Task[Q, Coroutine[Any, Any, T]], /, *args: Any, **options: Any
-    ) -> Result[T]: ...
-    @overload
-    async def aapply_async(self, /, *args: Any, **options: Any) -> Result[R]: ...
-    async def aapply_async(self, /, *args: Any, **options: Any) -> Result[Any]:
+    async def aapply_async(self, /, *args: Any, **options: Any) -> Result[R]:
         """As `apply_async`, without blocking the caller's event loop."""
         from potatoq.utils import off_loop
 
@@ -561,6 +542,13 @@ class Task(Generic[P, R]):
 
 
 BaseTask = Task
+
+if TYPE_CHECKING:
+
+    class AsyncTask(Task[P, R]):
+        """How type checkers see an `async def` task: only a direct call returns a coroutine."""
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
 
 
 @cache

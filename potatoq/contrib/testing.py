@@ -16,6 +16,7 @@ from potatoq.brokers.sql.sqlite import discard_in_memory
 from potatoq.brokers.values import DeadLetter, Delivery
 from potatoq.protocol.ids import new_id
 from potatoq.protocol.tasks import Call, read_call
+from potatoq.utils.proxy import unwrap
 from potatoq.worker.crew import Crew
 from potatoq.worker.options import WorkerOptions
 from potatoq.worker.rules import Rules
@@ -46,7 +47,7 @@ class ManualWorker:
     max_runs = 1000  # for one call, so that a task which retries for ever fails the test
 
     def __init__(self, app: Potatoq) -> None:
-        self.app = app
+        self.app: Potatoq = unwrap(app)  # `current_app` cannot be made the current app
         self._clock = 0.0  # how far `advance` has moved
         self._due: dict[tuple[str, str], float] = {}  # on that clock, by task id and `eta` header
         self._errors: dict[str, BaseException] = {}
@@ -153,7 +154,7 @@ def _timestamp(eta: str) -> float:
 @contextmanager
 def _in_memory(app: Potatoq) -> Iterator[None]:
     conf, url = app.conf, f"memory://{new_id()}"
-    settings = {
+    settings: dict[str, Any] = {
         **dict.fromkeys(("broker_url", "broker_read_url", "broker_write_url"), url),
         "broker_transport": None,
         "broker_transport_options": {},
