@@ -34,6 +34,9 @@ def run_in_process(worker: Supervisor, seat: Seat) -> int:
     process = multiprocessing.current_process()
     process.name = f"ForkPoolWorker-{seat.number}"  # what Celery's log formats and dashboards expect
     process.index = seat.index  # type: ignore[attr-defined]
+    # A task module may have created another app, to whose broker shared tasks would then publish.
+    worker.app.set_current()
+    worker.app.set_default()
     worker.app.log.enter_slot(seat.index + 1)
     signals.worker_process_init.send(sender=None)
     exit_code = 1
