@@ -97,7 +97,7 @@ def prepare_worker(app: Potatoq) -> None:
     """Have a worker serve the backends' queues, and know the tasks that `using(backend=...)` may send it."""
     backends = [backend for backend in task_backends.all() if isinstance(backend, PotatoqBackend)]
     for name in {name for backend in backends for name in backend.queues} - {DEFAULT_TASK_QUEUE_NAME}:
-        app.amqp.queues[name]  # creates it
+        app.amqp.queues.select_add(app.amqp.queues[name])  # -Q, which comes later, replaces these
     for module in app.loader.task_modules if backends else ():
         for value in list(vars(sys.modules[module]).values()):
             if issubclass(type(value), Task):  # isinstance would wake lazy objects
