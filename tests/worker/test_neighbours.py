@@ -22,6 +22,27 @@ def terminate(cluster, result):
     assert cluster.client.control.revoke(result.id, terminate=True, reply=True, limit=1, timeout=30)
 
 
+def test_terminating_a_finished_task_spares_the_next_in_its_slot(cluster):
+    start(cluster)
+    finished = cluster.send("quick", "finished")
+    finished.get(30)
+    following = send(cluster, "slow_to_arrive", "next")
+    cluster.wait("arriving", "next")
+    terminate(cluster, finished)
+    cluster.open("next")
+    assert following.get(30) == "next"
+
+
+def test_an_at_most_once_task_that_a_blocked_loop_never_started_runs_after_the_kill(cluster):
+    start(cluster, "-P", "asyncio", "--at-most-once", "jobs.quick", slots=2)
+    blocker = send(cluster, "block_the_loop", "blocker")
+    cluster.wait("start", "blocker")
+    waiting = cluster.send("quick", "payment")
+    until(lambda: cluster.depth().running == 2)
+    terminate(cluster, blocker)
+    assert waiting.get(30) == "payment"
+
+
 def test_a_cancel_that_comes_after_its_run_does_not_end_the_process(cluster):
     worker = start(cluster, "-P", "asyncio", slots=2)
     plain, _ = cluster.begin("gated", "plain")

@@ -113,6 +113,7 @@ class Pump:
 
     def _start(self, slot: Slot, delivery: Delivery) -> None:
         def job() -> None:
+            slot.cells[BEGUN] += 1  # only now: a job that waits for a blocked loop has not run
             settlement = None
             try:
                 settlement = slot.handle(delivery, monotonic())
@@ -124,7 +125,6 @@ class Pump:
             self._seat.doorbell.ring()
 
         slot.cells[CLAIMED_AT] = monotonic()
-        slot.cells[BEGUN] += 1
         self._runner.start(slot, job)
 
     def _rest(self) -> list[str]:
