@@ -569,6 +569,8 @@ class Potatoq(KombuAccess):
         shared.apps.discard(self)
         if "broker" in vars(self):
             self.broker.close()
+        if "_backend" in vars(self):
+            self.backend.close()
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,7 @@ from potatoq.app.conf_problems import SettingWarning
 from potatoq.app.registry import DuplicateTaskNameWarning
 from potatoq.exceptions import AlreadyRegistered, ImproperlyConfigured, NotRegistered
 from tests.app.messages import request_for, run, sent
+from tests.support.wait import until
 
 
 def add(x, y=1):
@@ -299,3 +300,15 @@ def test_type_checkers_see_a_tasks_parameters_and_its_result(processes, request)
     ).stdout.splitlines()
     assert len(lines) == 3, lines
     assert lines[0].endswith('int"') and lines[1].endswith('str"') and "arg-type" in lines[2]
+
+
+def test_closing_an_app_drops_its_connections_to_a_separate_backend(redis_url, redis_client):
+    def connections():
+        database = redis_url.rpartition("/")[2]
+        return sum(client["db"] == database for client in redis_client.client_list())
+
+    alone = connections()
+    with Potatoq(broker="memory://", backend=redis_url) as app:
+        assert app.AsyncResult("id").state == "UNKNOWN"
+        assert connections() > alone
+    until(lambda: connections() == alone)
