@@ -78,8 +78,8 @@ def _handle_call(attempt: Attempt, call: Call) -> Settlement | None:
         return settle(attempt, _unknown_task(attempt))
     if task.has_policies or attempt.slot.orders.rate_limits:
         try:
-            if _is_duplicate(attempt, task):
-                return settle(attempt, Revoked("duplicate"))
+            if first := _duplicate_of(attempt, task):
+                return settle(attempt, Revoked(f"duplicate of {first}"))
             if not _passes_gates(attempt, task):
                 return None
         except Exception as error:  # the app's own key function, given these arguments
@@ -158,13 +158,13 @@ def _after_time_limit(attempt: Attempt, task: Task[..., Any]) -> Outcome:
     return Failed(error, Reason.TIME_LIMIT)
 
 
-def _is_duplicate(attempt: Attempt, task: Task[..., Any]) -> bool:
+def _duplicate_of(attempt: Attempt, task: Task[..., Any]) -> str | None:
     request, state = attempt.request, attempt.slot.broker.state
     unique = None if request.retries else Task.unique_key(task, request.args, request.kwargs)
     if unique is None:
-        return False
+        return None
     owner = attempt.patiently("take a unique key", lambda: state.reserve(unique, request.id))
-    return bool(owner != request.id)
+    return None if owner == request.id else str(owner)
 
 
 def _passes_gates(attempt: Attempt, task: Task[..., Any]) -> bool:

@@ -51,7 +51,7 @@ class Retrying:
 
 @dataclass(slots=True)
 class Revoked:
-    why: str  # "revoked", "expired" or "terminated", as Celery's results say, or "duplicate"
+    why: str  # "revoked", "expired" or "terminated", as Celery's results say, or "duplicate of ID"
 
     @property
     def signum(self) -> signal.Signals | None:
