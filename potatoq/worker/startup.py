@@ -11,7 +11,8 @@ from potatoq import signals
 from potatoq.app.context import Context
 from potatoq.app.task import Task
 from potatoq.brokers.contract import Capability
-from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
+from potatoq.exceptions import BackendError, BrokerUnavailable, ImproperlyConfigured
+from potatoq.protocol.ids import new_id
 from potatoq.utils.nodenames import worker_direct
 from potatoq.worker.crew import Crew
 from potatoq.worker.outages import Backoff
@@ -105,12 +106,23 @@ def connect(worker: Supervisor) -> bool:
         broker = worker.app.broker
         for warning in (*broker.check(), *broker.check_time_limit(_longest_run(worker.app))):
             logger.warning("%s", warning)
+        _check_backend(worker.app)
         for queue in (name for crew in worker.crews for name in crew.queues) if worker.options.purge else ():
             logger.warning(
                 "Purged %d messages from queue %r.", worker.app.broker.inspection.purge(queue), queue
             )
 
     return until_connected(worker, check)
+
+
+def _check_backend(app: Potatoq) -> None:
+    """A wrong password should stop the worker now, and not each slot after it has run a task."""
+    if app.backend.store_id in (None, app.broker.store_id):
+        return
+    try:
+        app.backend.get_state(new_id())
+    except BackendError as error:
+        logger.warning("Tasks that store a result will wait for the backend. %s", error)
 
 
 def until_connected(worker: Supervisor, step: Callable[[], None]) -> bool:
