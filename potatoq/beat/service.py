@@ -34,7 +34,8 @@ def find_scheduler(name: Any) -> type[Scheduler]:
         paths = {point.name: point.value for point in entry_points(group="celery.beat_schedulers")}
         try:
             found = OWN_SCHEDULERS.get(name.replace(":", ".")) or resolve_name(paths.get(name, name))
-        except (ImportError, AttributeError, ValueError) as error:
+        # Django raises RuntimeError for the models of a package that is not in INSTALLED_APPS.
+        except (ImportError, AttributeError, ValueError, RuntimeError) as error:
             raise ImproperlyConfigured(
                 f"Cannot load the scheduler {name!r}: {error}. Install it, or name a class, as in "
                 "django_celery_beat.schedulers:DatabaseScheduler."
