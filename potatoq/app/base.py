@@ -7,12 +7,12 @@ import sys
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from datetime import UTC, datetime, tzinfo
 from functools import cache, cached_property, partial
 from pkgutil import resolve_name
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, Never, ParamSpec, Self, TypeVar, overload
 
 from potatoq import current
 from potatoq.app import connections, registry, shared
@@ -238,6 +238,12 @@ class Potatoq(KombuAccess):
     def task(
         self, function: Callable[Concatenate[Any, P], R], /, *, bind: Literal[True], **options: Any
     ) -> tasks.Task[P, R]: ...
+    @overload
+    def task(self, function: Callable[P, Never], /, **options: Any) -> tasks.Task[P, Any]: ...
+    @overload
+    def task(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Any
+    ) -> tasks.AsyncTask[P, R]: ...
     @overload
     def task(self, function: Callable[P, R], /, **options: Any) -> tasks.Task[P, R]: ...
     @overload

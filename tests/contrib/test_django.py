@@ -49,3 +49,19 @@ def test_a_project_without_an_app_gets_one_from_its_settings(processes):
     assert "task_lease_seconds" in done.stderr  # as the likely meaning
     mistake = processes.run(*MANAGE, "potatoq", "wrker", check=False)
     assert mistake.returncode == 2 and "Traceback" not in mistake.stderr and "wrker" in mistake.stderr
+
+
+def test_a_task_that_is_based_on_celerys_django_task_waits_for_the_commit(processes):
+    write_settings(processes, INSTALLED_APPS=[])
+    source = """
+        import potatoq
+        app = potatoq.Celery(broker="memory://")
+        from celery.contrib.django.task import DjangoTask
+        from django.db import transaction
+
+        with transaction.atomic():
+            app.task(name="noop", base=DjangoTask)(lambda: None).delay_on_commit()
+            print(app.broker.inspection.depth("celery").ready)
+        print(app.broker.inspection.depth("celery").ready)
+    """
+    assert processes.python(source).split() == ["0", "1"]

@@ -21,10 +21,10 @@ def add(x: int, y: int = 0) -> int: return x + y
 @Celery().task(bind=True, max_retries=1)
 def shout(self: Task, text: str) -> str: return text
 
-@shared_task(name="fetch")
+@app.task
 async def fetch(url: str, options: dict[str, Any]) -> bytes: return b""
 
-@shared_task
+@shared_task(name="anything")
 def anything(x: int) -> Any: return x
 
 class Logged(Task):

@@ -1,0 +1,1 @@
+"""Only the task class. The Django app is `potatoq.contrib.django`."""
