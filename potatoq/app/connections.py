@@ -137,19 +137,24 @@ def _amqp_options(app: KombuAccess) -> AmqpOptions:
     types = {(queue.queue_arguments or {}).get("x-queue-type") for queue in Queues(conf).values()}
     has_celery_ladder = app.defaults.like_celery and "quorum" in types
 
-    def queues(prefix: str) -> ListenerQueues:
-        return ListenerQueues(
-            *(conf[f"{prefix}_{part}"] for part in ("ttl", "expires", "exclusive", "durable"))
-        )
-
     return AmqpOptions(
         heartbeat=conf.broker_heartbeat,
         login_method=conf.broker_login_method,
         failover_strategy=conf.broker_failover_strategy,
         celery_ladder=conf.broker_native_delayed_delivery_queue_type if has_celery_ladder else None,
         revoke_retention=retention.total_seconds() if isinstance(retention, timedelta) else retention,
-        control_queues=queues("control_queue"),
-        event_queues=queues("event_queue"),
+        control_queues=ListenerQueues(
+            conf.control_queue_ttl,
+            conf.control_queue_expires,
+            conf.control_queue_exclusive,
+            conf.control_queue_durable,
+        ),
+        event_queues=ListenerQueues(
+            conf.event_queue_ttl,
+            conf.event_queue_expires,
+            conf.event_queue_exclusive,
+            conf.event_queue_durable,
+        ),
     )
 
 

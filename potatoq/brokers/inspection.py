@@ -84,6 +84,10 @@ class Inspection(ABC):
         many moved.
         """
 
+    def delayed_in_all(self) -> int | None:
+        """Count the delayed messages of all queues together, where `depth` cannot count those of one."""
+        return None
+
     def withheld(self, queue: str) -> Withheld:
         depth = self.depth(queue)
         return Withheld((depth.delayed or 0) + (depth.throttled or 0), 0)

@@ -33,6 +33,7 @@ class _Report:
     workers: list[dict[str, Any]]
     beat: dict[str, str | None]
     warnings: list[str]
+    delayed_in_all: int | None  # where the broker cannot count them by queue
 
 
 @click.command()
@@ -110,7 +111,8 @@ def _read(cli: Invocation, timeout: float) -> _Report:
         {"name": name, **described.get(name, {"kind": None, "queues": ()})}
         for name in sorted({*flatten_reply(pinged.result()), *described})
     ]
-    return _Report(queues, nodes, admin.beat_leaders(app), list(admin.warnings(app, queues, workers)))
+    warnings = list(admin.warnings(app, queues, workers))
+    return _Report(queues, nodes, admin.beat_leaders(app), warnings, app.broker.inspection.delayed_in_all())
 
 
 def _print(cli: Invocation, report: _Report) -> None:
@@ -118,6 +120,8 @@ def _print(cli: Invocation, report: _Report) -> None:
         print_table(["QUEUE", *map(str.upper, _COUNTS), "OLDEST", ""], map(_row, report.queues))
     else:
         cli.echo("The broker has no queues yet.")
+    if report.delayed_in_all:
+        cli.echo(f"Delayed, in all queues: {report.delayed_in_all:,}. Set state_url to list them.")
     if any(queue.estimated for queue in report.queues):
         cli.echo("~ marks an estimate.")
     cli.echo()

@@ -7,6 +7,10 @@ class Missing(BrokerUnavailable):
     """There is no such queue or exchange, or its node is down."""
 
 
+class NoReplica(BrokerUnavailable):
+    """This node has no copy of a stream, or not yet."""
+
+
 class Locked(BrokerUnavailable):
     """The queue is exclusive to another connection."""
 
@@ -45,4 +49,6 @@ def refusal(code: int, text: str) -> Exception:
         )
     if code == 406 and "message size" in text:
         return Conflict(f"{said} Pass large data by reference, or raise max_message_size on the server.")
+    if code == 406 and "replica on the local node" in text:  # as while another worker is creating the stream
+        return NoReplica(f"{said} If that lasts, run `rabbitmq-streams add_replica`, or set state_url.")
     return {404: Missing, 405: Locked, 406: Conflict}.get(code, BrokerUnavailable)(said)

@@ -36,7 +36,9 @@ class RabbitMQInspection(Inspection):
             ready, None, len(index.tickets(queue)) if index else None, self.withheld(queue).waiting
         )
 
-    def delayed_in_all(self) -> int:
+    def delayed_in_all(self) -> int | None:
+        if self._broker.delay_index:
+            return None
         with self._readers.borrowed() as link:
             return ladder.count(link)
 

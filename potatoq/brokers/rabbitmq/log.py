@@ -11,11 +11,11 @@ from typing import Any, Generic, Protocol, TypeVar
 from amqp.spec import Basic
 
 from potatoq.brokers.rabbitmq import wire
-from potatoq.brokers.rabbitmq.errors import Missing
+from potatoq.brokers.rabbitmq.errors import Missing, NoReplica
 from potatoq.brokers.rabbitmq.link import MAIN, Frame, Link
 from potatoq.brokers.rabbitmq.publisher import Publisher, Shipment
 from potatoq.brokers.rabbitmq.server import PATIENCE, Server
-from potatoq.exceptions import BrokerUnavailable
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
 from potatoq.protocol.ids import new_id
 
 STREAM = "potatoq.state.1"  # the number is the version of its entries
@@ -86,7 +86,12 @@ class Log(Generic[State]):
         body, shipment = zlib.compress(json.dumps(arguments).encode(), 1), Shipment()
         properties = wire.encode_properties(type=kind, message_id=entry_id, delivery_mode=2)
         shipment.add_for_ours(STREAM, _ARGUMENTS, properties, body)
-        self._publisher.send(shipment)
+        try:
+            self._publisher.send(shipment)
+        except PublishError as error:
+            raise ImproperlyConfigured(
+                f"Cannot keep shared state in a stream. {error} Or set state_url."
+            ) from None
         if len(body) > _LARGE_BYTES:  # every read fetches the last entry
             self._write("mark", ())
 
@@ -107,7 +112,7 @@ class Log(Generic[State]):
     def _newest(self, link: Link) -> list[Entry]:
         try:
             entries = _fetch(link, "last", 0, seconds=2)
-        except Missing:
+        except (Missing, NoReplica):
             entries = []
         if not entries:  # an empty stream gives no sign of being empty
             self._write("mark", ())

@@ -38,10 +38,11 @@ def test_a_task_of_months_surfaces_before_its_revoke_could_lapse(harness):
     assert harness.worker().take(1) == ["t"]
 
 
-def test_delayed_tasks_are_counted_without_a_store(harness):
+def test_delayed_tasks_are_counted_without_a_store(harness, processes, rabbitmq_url):
     harness.publish(task("a", due=time.time() + 250), task("b", due=time.time() + 200))
     until(lambda: harness.broker.inspection.delayed_in_all() == 2)
-    assert harness.broker.inspection.depth("q").delayed is None
+    status = processes.run("potatoq", "-b", rabbitmq_url, "status", "--timeout", "0.1", check=False)
+    assert "Delayed, in all queues: 2." in status.stdout, status.stderr
 
 
 @pytest.mark.parametrize("comes_back", [True, False])

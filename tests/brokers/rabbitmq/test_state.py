@@ -1,6 +1,7 @@
 """Shared state in the stream, and beside it in a store."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -18,7 +19,7 @@ from potatoq.brokers.values import (
     UniqueKey,
 )
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
-from tests.contract.harness import HOUR, Harness, letter, message, numbered, task
+from tests.contract.harness import HOUR, Harness, letter, message, numbered, once_available, task
 from tests.support.wait import until
 
 
@@ -43,6 +44,12 @@ def test_a_new_reader_starts_from_a_snapshot(harness, monkeypatch):
     assert reader.read("space") == {"key0": "57", "key1": "58", "key2": "59"}
     assert reader.any_revoked(["old"]) and reader.leader("beat") == "a"
     assert len(applied) < 20
+
+
+def test_processes_that_race_to_create_the_stream_all_get_to_read_it(harness):
+    readers = [harness.open().state for _ in range(6)]
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(lambda one: once_available(lambda: one.read("space")), readers)) == [{}] * 6
 
 
 def test_a_reader_follows_a_stream_that_was_deleted(harness, vhost):
