@@ -233,6 +233,12 @@ def test_each_app_of_a_repository_is_judged_by_its_own_settings(doctor):
     assert doctor.places("beyond-consumer-timeout") == ["two/shop.py:4"]
 
 
+def test_two_apps_with_the_same_settings_are_reported_once(doctor):
+    tasks = "from celery import shared_task\n@shared_task\ndef job(): pass"
+    doctor.write(django("") | {"proj/second.py": DJANGO["proj/celery.py"], "proj/tasks.py": tasks})
+    assert len(doctor.findings("early-ack")) == 1
+
+
 def test_a_consumer_timeout_in_the_projects_rabbitmq_conf_counts(doctor):
     doctor.write(
         {"celeryconfig.py": "broker_url = 'amqp://a'\ntask_acks_late = True\ntask_time_limit = 7200"}

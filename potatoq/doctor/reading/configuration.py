@@ -37,7 +37,9 @@ def find_systems(project: Project, support: Support) -> dict[App, System]:
     ranked = sorted(systems, key=lambda app: -sum(map(_count_settings, systems[app].layers)))
     strays = {key: entry for key, entry in project.stray.conf.entries.items() if key in SETTINGS}
     systems[ranked[0]].layers.insert(0, _data(project, Table(entries=strays)))
-    return {app: systems[app] for app in ranked if app is ranked[0] or systems[app].entry("broker_url")}
+    by_home = {systems[app].home: app for app in reversed(ranked)}  # apps that share their settings are one
+    distinct = [app for app in ranked if by_home[systems[app].home] is app]
+    return {app: systems[app] for app in distinct if app is ranked[0] or systems[app].entry("broker_url")}
 
 
 def _run_configuring_code(project: Project, paths: list[Path]) -> None:
