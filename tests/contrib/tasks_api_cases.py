@@ -75,6 +75,22 @@ def test_higher_priorities_start_first():
     assert [result.return_value for result in in_order] == [100, 7, 0, -100]
 
 
+def test_a_task_that_ends_while_it_is_read_is_not_done_without_a_start(monkeypatch):
+    reaching(tasks.wait_for_file.enqueue("second gate"), Status.RUNNING)
+    result, backend = tasks.add.enqueue(1, 1), current.app().backend
+    read = backend.get_task_meta
+
+    def read_and_let_it_end(task_id):
+        record = read(task_id)
+        Path("second gate").touch()
+        until(lambda: backend.read_records([result.id])[0]["status"] == "SUCCESS", 60)
+        return record
+
+    monkeypatch.setattr(backend, "get_task_meta", read_and_let_it_end)
+    result.refresh()
+    assert result.started_at
+
+
 def test_run_after_and_queues():
     moment = timezone.now() + timedelta(seconds=1)
     result = finished(tasks.add.using(run_after=moment, queue_name="mail").enqueue(1, 1))

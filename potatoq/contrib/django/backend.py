@@ -80,10 +80,10 @@ class PotatoqBackend(BaseTaskBackend):  # type: ignore[misc]
         if not app.backend.enabled:
             raise NotImplementedError("The app has no result backend. Set result_backend.")
         with app.publisher.in_open_transaction():
-            saved = _load(result_id)
-            if saved is None:
-                raise TaskResultDoesNotExist(result_id)
-            record = app.backend.get_task_meta(result_id)
+            # In this order, so that a task which ends in between is not shown as done and never started.
+            record, saved = app.backend.get_task_meta(result_id), _load(result_id)
+        if saved is None:
+            raise TaskResultDoesNotExist(result_id)
         result = _new_result(import_string(saved["task"]), result_id, saved, saved["args"], saved["kwargs"])
         if record["status"] not in states.READY_STATES:
             return result
