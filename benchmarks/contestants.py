@@ -36,6 +36,12 @@ POTATOQ_BATCHED = replace(
     worker=f"{POTATOQ.worker} --prefetch-multiplier 32 --ack-batch 32",
     guarantee="loses nothing, but a crash can rerun up to 32 finished tasks per process",
 )
+POTATOQ_METERED = replace(
+    POTATOQ,
+    name="potatoq-metrics",
+    worker=f"{POTATOQ.worker} --http-port 0",
+    guarantee="as potatoq, and counts each task for /metrics",
+)
 CELERY = Contestant(
     "celery",
     CELERY_APP,
@@ -142,4 +148,17 @@ def at_depths(potatoq: Contestant) -> tuple[Contestant, ...]:
             env={"BENCH_WAITING": str(waiting), "BENCH_DELAYED": str(delayed)},
         )
         for label, (waiting, delayed) in depths.items()
+    )
+
+
+def with_backlogs(potatoq: Contestant) -> tuple[Contestant, ...]:
+    """Return Potatoq with a huge backlog of delayed and failed tasks, and with a small one."""
+    return tuple(
+        replace(
+            potatoq,
+            name=f"{potatoq.server}-{label}",
+            guarantee=f"potatoq with {delayed:,} delayed and {failed:,} failed tasks",
+            env={"BENCH_DELAYED": str(delayed), "BENCH_FAILED": str(failed)},
+        )
+        for label, delayed, failed in (("huge", 1_000_000, 100_000), ("small", 1000, 1000))
     )

@@ -1,5 +1,6 @@
 """What is done to a contestant. One experiment can feed several rows."""
 
+import json
 import math
 import statistics
 import time
@@ -93,6 +94,11 @@ def pickups(contestant: Contestant, scale: Scale) -> Figures:
 def claims(contestant: Contestant, scale: Scale) -> Figures:
     with open_trial(contestant) as trial:
         return {"us": float(trial.run("python", "-m", "benchmarks.sql_claims", str(scale.seconds))) * 1e6}
+
+
+def admin_queries(contestant: Contestant, scale: Scale) -> Figures:
+    with open_trial(contestant) as trial:
+        return dict(json.loads(trial.run("python", "-m", "benchmarks.admin_queries", str(scale.seconds))))
 
 
 def definition(contestant: Contestant, scale: Scale) -> Figures:

@@ -19,6 +19,7 @@ from benchmarks.contestants import (
     POTATOQ_ASYNCIO,
     POTATOQ_BATCHED,
     POTATOQ_BATCHED_AMQP,
+    POTATOQ_METERED,
     POTATOQ_NO_FSYNC,
     POTATOQ_POSTGRES,
     POTATOQ_SQLITE,
@@ -27,9 +28,11 @@ from benchmarks.contestants import (
     TASKIQ_ASYNCIO,
     Contestant,
     at_depths,
+    with_backlogs,
 )
 from benchmarks.experiments import (
     Experiment,
+    admin_queries,
     awaiting,
     backlog,
     backlog_with_results,
@@ -87,6 +90,17 @@ def depth_rows(where: str, potatoq: Contestant) -> dict[str, Row]:
             f"A claim on {where}, {how}", "µs", claims, "us", (each, shallow), targets
         )
         for name, (how, each) in cases.items()
+    }
+
+
+def admin_rows(where: str, potatoq: Contestant) -> dict[str, Row]:
+    huge, small = with_backlogs(potatoq)
+    targets = (Target(2, (small,)),)
+    return {
+        f"{potatoq.server}-{name}": Row(
+            f"Reading {where} for: {name}", "ms", admin_queries, name, (huge, small), targets
+        )
+        for name in ("status", "delayed-page", "failed-page", "task-page", "other-pages")
     }
 
 
@@ -185,6 +199,9 @@ ROWS = {
     "sqlite-nosync": race("SQLite, not syncing each commit", POTATOQ_NO_FSYNC, HUEY_NO_FSYNC, 1.5),
     **depth_rows("PostgreSQL", POTATOQ_POSTGRES),
     **depth_rows("SQLite", POTATOQ_SQLITE),
+    **admin_rows("Redis", POTATOQ),
+    **admin_rows("PostgreSQL", POTATOQ_POSTGRES),
+    "metrics": race("Redis, with metrics on", POTATOQ_METERED, POTATOQ, 0.95),
     "postgres-pickup": pickup("PostgreSQL", POTATOQ_POSTGRES, 20),
     "sqlite-pickup": pickup("SQLite", POTATOQ_SQLITE, 50),
     "beat": Row(
