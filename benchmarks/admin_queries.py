@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from itertools import islice
+from typing import Any
 
 import psycopg
 
@@ -17,44 +18,66 @@ from benchmarks.peers.journal import URL
 from benchmarks.producer import timed
 from potatoq import Potatoq
 from potatoq.admin import audit, delayed, failed, schedules, status, tasks
-from potatoq.brokers.values import DeadLetter, Outgoing, Route, Settlement
-from potatoq.protocol.message import Message
+from potatoq.brokers.redis import dead_letters
+from potatoq.brokers.values import DeadLetter
+from tests.brokers.sql.helpers import copy_messages, execute
 
 QUEUE = "q"
-BATCH = 1000
 KINDS_OF_FAILURE = 20
 
+# Publishing a million messages would take minutes, so these write what it would leave behind.
+PARK_COPIES = """
+for n = ARGV[1], ARGV[2] do
+  local stamp = string.format('1%015d', n)
+  redis.call('ZADD', KEYS[1], 4e9 + n, stamp .. 'copy' .. n)
+  redis.call('ZADD', KEYS[2], 0, 'copy' .. n .. ' ' .. stamp .. '1 0 0 - 0 -\\n' .. ARGV[3])
+end
+"""
+BURY_COPIES = """
+INSERT INTO potatoq_dead_letters
+SELECT 'letter' || n, 'q', 'failed', {now} - n / 1e3, TRUE, 'failed' || n, 'failed' || n,
+    'task' || n % {kinds}, 'ValueError', 1, 0, '', length(raw), '', '', raw
+FROM generate_series(1, {count}) AS n, (SELECT raw FROM potatoq_messages LIMIT 1) AS model
+"""
 
-def send(app: Potatoq, prefix: str, count: int, due: float | None) -> None:
-    for first in range(0, count, BATCH):
-        headers = ({"task": "t", "id": f"{prefix}-{n}"} for n in range(first, min(first + BATCH, count)))
-        messages = (Message(b"[[1], {}, {}]", "application/json", "utf-8", each, {}) for each in headers)
-        app.broker.publish([Outgoing(message, Route("", QUEUE), due) for message in messages], timeout=60)
+
+def fill_postgres(delayed_count: int, failed_count: int) -> None:
+    execute(URL, BURY_COPIES.format(now=time.time(), kinds=KINDS_OF_FAILURE, count=failed_count))
+    copy_messages(URL, delayed_count, "delayed")
+    with psycopg.connect(URL, autocommit=True) as connection:
+        connection.execute("VACUUM ANALYZE")  # as autovacuum would within a minute
+
+
+def fill_redis(broker: Any, delayed_count: int, failed_count: int) -> None:
+    store, now = broker.inspection._store, time.time()
+    keys, raw = store.layout.queue(QUEUE), broker.inspection.ready(QUEUE, 1)[0]
+    for first in range(1, delayed_count, 1000):
+        store.server.call("EVAL", PARK_COPIES, 2, keys.delayed, keys.parked, first, first + 999, raw)
+    for first in range(1, failed_count, 100):
+        plan = store.plan()
+        for n in range(first, first + 100):
+            names = f"failed{n}", f"task{n % KINDS_OF_FAILURE}", "ValueError"
+            dead_letters.add(
+                plan, store, DeadLetter(f"letter{n}", QUEUE, raw, "failed", now - n / 1e3, True, *names)
+            )
+        store.run(plan)
 
 
 def fill(app: Potatoq, delayed_count: int, failed_count: int) -> None:
-    consumer = app.broker.consumer("bench")
-    consumer.consume([app.amqp.queues[QUEUE]])
-    consumer.renew([])  # Redis parks only where a worker is present
-    lane = consumer.lane()
-    lane.queues = [QUEUE]
-    send(app, "failed", failed_count, None)
-    for first in range(0, failed_count, 100):
-        _, claimed = lane.turn([], [f"token-{n}" for n in range(first, first + 100)])
-        names = (f"task-{place % KINDS_OF_FAILURE}" for place in range(len(claimed)))
-        letters = (
-            DeadLetter(one.token, QUEUE, one.raw, "failed", time.time(), True, one.token, name, "ValueError")
-            for one, name in zip(claimed, names, strict=True)
-        )
-        lane.turn(list(map(Settlement, claimed, letters)), [])
-    send(app, "delayed", delayed_count, time.time() + 86400)
-    send(app, "ready", 10, None)
+    for _ in range(10):
+        app.send_task("t", [1], task_id="copy1")
     if URL.startswith("postgres"):
-        with psycopg.connect(URL, autocommit=True) as connection:
-            connection.execute("VACUUM ANALYZE")  # as autovacuum would within a minute
+        fill_postgres(delayed_count, failed_count)
+    else:
+        fill_redis(app.broker, delayed_count, failed_count)
     (queue,) = status.queues(app)
-    if queue.failed != failed_count or not 0.9 < (queue.delayed or 0) / delayed_count < 1.1:
-        sys.exit(f"The broker does not hold what was sent: {queue}")
+    listed = [task.task for task in delayed.waiting(app, 1, timeout=0)]
+    if (
+        queue.failed != failed_count
+        or not 0.9 < (queue.delayed or 0) / delayed_count < 1.1
+        or listed != ["t"]
+    ):
+        sys.exit(f"The broker does not hold what was written: {queue}")
 
 
 def queries(app: Potatoq) -> dict[str, Callable[[], object]]:
@@ -67,14 +90,14 @@ def queries(app: Potatoq) -> dict[str, Callable[[], object]]:
             failed.groups(broker),
             [*islice(failed.select(broker, failed.Selection()), 50)],
         ),
-        "task-page": lambda: [tasks.locate(app, each, 0) for each in ("delayed-500", "token-500", "unknown")],
+        "task-page": lambda: [tasks.locate(app, each, 0) for each in ("copy1", "failed500", "unknown")],
         "other-pages": lambda: (schedules.list_entries(app), audit.entries(app)),
     }
 
 
 if __name__ == "__main__":
     with Potatoq("bench", broker=URL, task_default_queue=QUEUE) as bench:
-        bench.conf.update(task_lease_seconds=3600, broker_connection_timeout=60)
+        bench.conf.update(broker_connection_timeout=60)
         fill(bench, int(os.environ["BENCH_DELAYED"]), int(os.environ["BENCH_FAILED"]))
         timings: dict[str, list[float]] = {name: [] for name in queries(bench)}
         deadline = time.monotonic() + float(sys.argv[1])

@@ -71,15 +71,16 @@ CREATE TABLE potatoq_letter_counts (
     letters BIGINT NOT NULL
 );
 
-CREATE INDEX potatoq_letter_counts_task ON potatoq_letter_counts USING hash (task);
+CREATE INDEX potatoq_letter_counts_task ON potatoq_letter_counts (left(task, 200));
 
 -- A writer merges the rows that nobody holds into one new row, so tasks that fail at once never wait for each other.
-CREATE FUNCTION potatoq_count_letters() RETURNS trigger LANGUAGE plpgsql AS $$
+CREATE FUNCTION potatoq_count_letters() RETURNS trigger
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     WITH merged AS (
         DELETE FROM potatoq_letter_counts WHERE id = ANY (ARRAY(
-            SELECT id FROM potatoq_letter_counts WHERE task = ANY (ARRAY(SELECT DISTINCT task FROM changed))
-            FOR UPDATE SKIP LOCKED
+            SELECT id FROM potatoq_letter_counts
+            WHERE left(task, 200) = ANY (ARRAY(SELECT left(task, 200) FROM changed)) FOR UPDATE SKIP LOCKED
         )) RETURNING queue, task, reason, error_type, letters
     )
     INSERT INTO potatoq_letter_counts (queue, task, reason, error_type, letters)
