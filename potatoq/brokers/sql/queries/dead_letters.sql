@@ -16,7 +16,11 @@ FROM potatoq_dead_letters WHERE (failed_at, id) < (:failed_at, :id) ORDER BY fai
 -- name: find_letters
 SELECT id, queue, raw, reason, failed_at, ran_to_end, task_id, task, error_type, error, traceback,
     deliveries, retries, worker
-FROM potatoq_dead_letters WHERE id = :key OR task_key = :key ORDER BY failed_at DESC, id DESC
+FROM (
+    -- An OR would need a bitmap scan, which is switched off, and so read every letter.
+    SELECT * FROM potatoq_dead_letters WHERE id = :key
+    UNION ALL SELECT * FROM potatoq_dead_letters WHERE task_key = :key AND id <> :key
+) AS found ORDER BY failed_at DESC, id DESC
 
 -- name: delete_letters
 DELETE FROM potatoq_dead_letters WHERE id IN (SELECT value FROM each(:ids)) RETURNING 1
