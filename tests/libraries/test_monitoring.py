@@ -5,6 +5,8 @@ import socket
 from urllib.error import URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
+import pytest
+
 from tests.support.wait import until
 
 TASKS = """
@@ -20,7 +22,7 @@ def add(a, b):
 """
 
 SENTRY = """
-import sentry_sdk
+import asyncio, sentry_sdk
 from celery import Task
 
 class Journal(sentry_sdk.Transport):
@@ -47,18 +49,24 @@ class Custom(Task):
 def custom():
     raise KeyError("custom")
 
+@app.task(name="awaits")
+async def awaits():
+    await asyncio.sleep(0)
+    raise OSError("later")
+
 @app.task(name="expected", throws=(KeyError,))
 def expected():
     raise KeyError("expected")
 """
 
 
-def test_sentry_gets_each_error_once_in_the_callers_trace(project):
+@pytest.mark.parametrize("pool", ["prefork", "asyncio"])
+def test_sentry_gets_each_error_once_in_the_callers_trace(project, pool):
     project.define(SENTRY + TASKS)
-    worker = project.worker()
+    worker = project.worker("-P", pool, slots=2)
     trace_id, task_id = project.client("""
         with sentry_sdk.start_span(name="request") as span:
-            results = [flaky.delay(), custom.delay(), expected.delay(), add.delay(1, 2)]
+            results = [flaky.delay(), custom.delay(), awaits.delay(), expected.delay(), add.delay(1, 2)]
         for result in results:
             result.get(60, propagate=False)
         print(span.trace_id, results[0].id)
@@ -66,14 +74,14 @@ def test_sentry_gets_each_error_once_in_the_callers_trace(project):
     assert worker.stop() == 0
 
     events = {event["exception"]["values"][-1]["type"]: event for event in project.notes("event")}
-    assert len(project.notes("event")) == 2
-    assert events.keys() == {"ValueError", "KeyError"}
+    assert len(project.notes("event")) == 3
+    assert events.keys() == {"ValueError", "KeyError", "OSError"}
     assert events["ValueError"]["tags"]["celery_task_id"] == task_id
     assert events["KeyError"]["extra"]["celery-job"]["task_name"] == "custom"
     assert {event["contexts"]["trace"]["trace_id"] for event in events.values()} == {trace_id}
     spans = [span for batch in project.notes("span") for span in batch["items"]]
     runs = [span for span in spans if span["is_segment"] and span["name"] != "request"]
-    assert sorted(span["name"] for span in runs) == ["add", "custom", "expected", "flaky", "flaky"]
+    assert sorted(span["name"] for span in runs) == ["add", "awaits", "custom", "expected", "flaky", "flaky"]
     assert {span["parent_span_id"] for span in runs} <= {span["span_id"] for span in spans}
 
 

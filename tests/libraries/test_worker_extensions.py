@@ -207,3 +207,36 @@ def test_celery_once_holds_its_lock_through_a_retry_and_frees_it_at_the_end(proj
         print(first.get(60), other.get(60), work.delay("a").get(60))
     """)
     assert printed == "refused\na b a"
+
+
+def test_an_app_revokes_what_is_queued_as_its_worker_starts(project):
+    project.define("""
+        from celery.signals import worker_ready
+        from celery.worker.state import revoked
+
+        @worker_ready.connect
+        def revoke_again(sender, **_):
+            revoked.add("unwanted")
+            note("ready", [[queue.name for queue in sender.task_consumer.queues], "unwanted" in revoked])
+
+        work = app.task(lambda: note("ran"), name="work")
+    """)
+    project.client("work.apply_async(task_id='unwanted')")
+    project.worker()
+    assert project.client("print(repr(app.AsyncResult('unwanted').get(60, propagate=False)))").startswith(
+        "TaskRevokedError"
+    )
+    assert project.story() == [["ready", [["celery"], True]]]
+
+
+def test_an_app_builds_its_own_eager_run_from_the_tracer(project):
+    project.define(
+        "invert = app.task(lambda self: 1 / self.request.properties['n'], bind=True, name='invert')"
+    )
+    printed = project.client("""
+        from celery.app.trace import build_tracer
+        tracer = build_tracer("invert", app.tasks["invert"], eager=True)
+        good, bad = (tracer("id", (), {}, {"is_eager": True, "properties": {"n": n}}) for n in (2, 0))
+        print(good.retval, good.info, bad.info.state, type(bad.retval.exception).__name__)
+    """)
+    assert printed == "0.5 None FAILURE ZeroDivisionError"
