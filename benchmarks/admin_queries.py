@@ -1,11 +1,10 @@
-"""Fills a broker, then prints the median milliseconds of `status` and of each dashboard page's query.
+"""Fills a broker, then prints the best milliseconds of `status` and of each dashboard page's query.
 
 Run as `python -m benchmarks.admin_queries SECONDS`.
 """
 
 import json
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -104,4 +103,4 @@ if __name__ == "__main__":
         while time.monotonic() < deadline:
             for name, query in queries(bench).items():
                 timings[name].append(timed(query) * 1e3)
-    print(json.dumps({name: statistics.median(values) for name, values in timings.items()}))
+    print(json.dumps({name: min(values) for name, values in timings.items()}))
