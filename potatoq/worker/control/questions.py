@@ -149,6 +149,7 @@ def stats(state: State, **_: Any) -> Any:
         "prefetch_count": pool.size * worker.rules.prefetch,
         "pool": {
             "implementation": "potatoq.worker.pool:Pool",
+            "kind": worker.rules.pool.name,
             "max-concurrency": pool.size,
             "max-tasks-per-child": conf.worker_max_tasks_per_child or "N/A",
             "processes": [seat.child.pid for seat in pool.seats],
