@@ -25,6 +25,7 @@ COMMANDS = {
     "call": "potatoq.cli.call:call",
     "check": "potatoq.cli.check:check",
     "control": "potatoq.cli.control:control",
+    "dashboard": "potatoq.cli.dashboard:dashboard",
     "db": "potatoq.cli.db:db",
     "delayed": "potatoq.cli.delayed:delayed",
     "doctor": "potatoq.cli.doctor:doctor",

@@ -1,4 +1,4 @@
-"""Install missing server programs: `python -m tests.support.install redis postgres rabbitmq`."""
+"""Install missing programs: `python -m tests.support.install redis postgres chromium`."""
 
 import os
 import shutil
@@ -6,12 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.chromium import Chromium
 from tests.support.servers import SERVERS, Server, ServerError
 
 APT_INSTALL = Path(__file__).parents[2] / "scripts" / "lib" / "apt-install"
 
+Program = type[Server] | type[Chromium]
+PROGRAMS: dict[str, Program] = {**SERVERS, "chromium": Chromium}
 
-def ensure_installed(*servers: type[Server]) -> None:
+
+def ensure_installed(*servers: Program) -> None:
     """Install with apt what is missing, or exit with the command to run."""
     packages = [server.package for server in servers if not _is_installed(server)]
     if not packages:
@@ -24,7 +28,7 @@ def ensure_installed(*servers: type[Server]) -> None:
     sys.exit(f"Not installed: {names}. On Debian or Ubuntu, run: sudo apt-get install {names}")
 
 
-def _is_installed(server: type[Server]) -> bool:
+def _is_installed(server: Program) -> bool:
     try:
         server.find()
     except ServerError:
@@ -42,4 +46,4 @@ def _root_prefix() -> list[str] | None:
 
 
 if __name__ == "__main__":
-    ensure_installed(*(SERVERS[name] for name in sys.argv[1:]))
+    ensure_installed(*(PROGRAMS[name] for name in sys.argv[1:]))

@@ -1,0 +1,86 @@
+"""The samples behind the charts. They live in this process, and start again with it."""
+
+import logging
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from potatoq.admin import failed, status, workers
+from potatoq.app.base import Potatoq
+from potatoq.exceptions import ImproperlyConfigured, OperationalError
+
+logger = logging.getLogger(__name__)
+
+INTERVAL = 5.0
+_KEPT = 720  # about an hour
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rates are per minute. None is a gap in a chart."""
+
+    at: float
+    depth: int | None = None
+    wait: float | None = None
+    throughput: float | None = None
+    failures: float | None = None
+
+
+class History:
+    def __init__(self, app: Potatoq, timeout: float) -> None:
+        self._app, self._timeout = app, timeout
+        self._samples: deque[Sample] = deque(maxlen=_KEPT)
+        self._previous: tuple[float, dict[str, workers.WorkerInfo]] | None = None
+        self._started, self._stopping = threading.Lock(), threading.Event()
+
+    def start(self) -> None:
+        """Safe to repeat. A mounted application gets no start-up event, so its first reader calls this."""
+        if self._started.acquire(blocking=False):
+            threading.Thread(target=self._run, name="potatoq-history", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def samples(self) -> list[Sample]:
+        return list(self._samples)
+
+    def latest_workers(self) -> list[workers.WorkerInfo] | None:
+        """Return who answered for the latest sample, so that a page need not wait for them again."""
+        previous = self._previous
+        return list(previous[1].values()) if previous else None
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                self.take_sample()
+            except Exception:
+                logger.exception("A sample for the charts could not be taken.")
+            self._stopping.wait(INTERVAL)
+
+    def take_sample(self) -> None:
+        try:
+            self._samples.append(self._measure())
+        except (OperationalError, ImproperlyConfigured):  # the pages say why
+            self._samples.append(Sample(time.time()))
+            self._previous = None
+
+    def _measure(self) -> Sample:
+        found = {worker.name: worker for worker in workers.answering(self._app, self._timeout)}
+        queues, now = status.queues(self._app), time.time()
+        depth = sum(queue.ready for queue in queues)
+        wait = max((q.oldest_age for q in queues if q.oldest_age is not None), default=None if depth else 0)
+        previous, self._previous = self._previous, (now, found)
+        if previous is None:
+            return Sample(now, depth, wait)
+        seconds = now - previous[0]
+        started = sum(_started_since(previous[1].get(name), each, seconds) for name, each in found.items())
+        failures = sum(1 for _ in failed.select(self._app.broker, failed.Selection(newer_than=seconds)))
+        return Sample(now, depth, wait, started * 60 / seconds, failures * 60 / seconds)
+
+
+def _started_since(before: workers.WorkerInfo | None, worker: workers.WorkerInfo, seconds: float) -> int:
+    if before and before.stats.get("pid") == worker.stats.get("pid") and before.processed <= worker.processed:
+        return worker.processed - before.processed
+    # An old worker that missed one question must not show its whole life's work as a spike.
+    return worker.processed if worker.stats.get("uptime", seconds + 1) <= seconds else 0

@@ -1,0 +1,69 @@
+"""The only routes that need no session."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+
+from potatoq.dashboard.access import SESSION_SECONDS, Visitor
+from potatoq.dashboard.context import Json, cookie_name, site_of
+
+router = APIRouter(tags=["session"])
+
+Text = Annotated[str, Field(max_length=1000)]
+
+
+class Credentials(BaseModel):
+    name: Text
+    password: Text
+
+
+class Link(BaseModel):
+    token: Text
+
+
+class Session(BaseModel):
+    visitor: Visitor | None
+    has_users: bool
+
+
+@router.get("/session", response_model=Session)
+def session(request: Request) -> Json:
+    """Say who is signed in, if anyone is."""
+    return _describe(request, request.cookies.get(cookie_name(request), ""))
+
+
+@router.post("/sign-in", response_model=Session)
+def sign_in(request: Request, given: Credentials) -> Json:
+    address = request.client.host if request.client else ""
+    return _set_cookie(request, site_of(request).access.sign_in(given.name, given.password, address))
+
+
+@router.post("/sign-in/link", response_model=Session)
+def sign_in_with_link(request: Request, link: Link) -> Json:
+    return _set_cookie(request, site_of(request).access.use_link(link.token))
+
+
+@router.post("/sign-out", response_model=Session)
+def sign_out(request: Request) -> Json:
+    site_of(request).access.sign_out(request.cookies.get(cookie_name(request), ""))
+    return _set_cookie(request, "")
+
+
+def _describe(request: Request, cookie: str) -> Json:
+    access = site_of(request).access
+    return Json(Session(visitor=access.visitor(cookie), has_users=bool(access.users)))
+
+
+def _set_cookie(request: Request, cookie: str) -> Json:
+    response = _describe(request, cookie)
+    response.set_cookie(
+        cookie_name(request),
+        cookie,
+        max_age=SESSION_SECONDS if cookie else 0,
+        path=request.scope.get("root_path") or "/",
+        secure=request.url.scheme == "https",
+        httponly=True,
+        samesite="strict",
+    )
+    return response

@@ -1,0 +1,49 @@
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { moment, number } from "../format.js";
+import { badge, button, empty, facts, link, notice } from "../widgets.js";
+import { showLetter } from "./failed.js";
+
+const TONES = { running: "good", SUCCESS: "good", failed: "bad", FAILURE: "bad", REVOKED: "warn" };
+const TIME_NAMES = { running: "Started", delayed: "Due", failed: "Failed" };
+
+function sighting({ place, task, queue, at, worker, position, error, letter_id }, view) {
+  return h(
+    "article.card.worker",
+    h("header", h("h2", task || "unreadable"), badge(place, TONES[place] ?? "blue")),
+    facts({ Queue: queue, "Place in line": position && number(position), Worker: worker, [TIME_NAMES[place] ?? "Since"]: at && moment(at) }),
+    error && h("pre", error),
+    letter_id && h("footer.row", button("Details", () => showLetter(letter_id, view))),
+  );
+}
+
+function draw(found, view) {
+  if (!found) return empty("Where is my task?", "Paste its id to see whether it waits, runs, failed or is done.");
+  const { sightings, state, revoked, unsearched } = found;
+  const isKnown = sightings.length || state || revoked;
+  return [
+    state && notice("plain", "The result backend says ", badge(state, TONES[state] ?? "blue")),
+    revoked && notice("warn", "This task is revoked, so no Potatoq worker will start it."),
+    sightings.map((each) => sighting(each, view)),
+    !isKnown && empty("No trace of this task", "It may have finished without storing a result. Check the id, too."),
+    unsearched.length > 0 && h("p.small", `Not searched: ${unsearched.join("; ")}.`),
+  ];
+}
+
+function top({ query }) {
+  const input = h("input.grow.code", { "aria-label": "Task id", placeholder: "Task id", value: query.id, required: true, autofocus: !query.id });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    location.hash = link("task", { id: input.value.trim() });
+  };
+  return h("form.row", { role: "search", onsubmit }, input, h("button.primary", "Look up"));
+}
+
+export default {
+  title: "Task",
+  about: "Find one task, wherever it is.",
+  every: 5,
+  load: async ({ query }) => (query.id ? get("task", { id: query.id }) : null),
+  top,
+  draw,
+};
