@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potatoq import current, signals
 from potatoq.app import policies, timing, transactions
+from potatoq.app.call_checks import checked_arguments, checked_links, warn_if_misspelt
 from potatoq.app.options import read_option, report_no_effect
 from potatoq.app.priority import checked_rank, nearest_step
 from potatoq.brokers import open_broker
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import Outgoing, Route
 from potatoq.protocol.message import RANK_HEADER, SENT_HEADER, Message
-from potatoq.utils.functional import maybe_list
 from potatoq.utils.nodenames import anon_nodename
 from potatoq.utils.reprs import bounded_repr
 
@@ -140,7 +140,7 @@ class Publisher:
         properties = self._properties(task_id, headers, options)
         route = self.app.amqp.take_address(options)
         if options:
-            properties.update({key: value for key, value in options.items() if key not in _KOMBU_OPTIONS})
+            properties.update(_own_properties(options))
         if signals.before_task_publish.receivers:
             _announce(name, body, headers, properties, route, policy)
         data, content_type, encoding, compressed = self.app.codec.dumps(body, serializer, compression)
@@ -351,20 +351,20 @@ def _allows_retries(policy: Mapping[str, Any]) -> bool:
 
 
 def _body(args: Any, kwargs: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    args, kwargs, take = args or (), kwargs or {}, options.pop
-    if not isinstance(args, list | tuple):
-        raise TypeError(f"A task's args must be a list or tuple, not {type(args).__name__}. Write (value,).")
-    if type(kwargs) is not dict:
-        if not isinstance(kwargs, Mapping):
-            raise TypeError(f"A task's kwargs must be a mapping, not {type(kwargs).__name__}.")
-        kwargs = dict(kwargs)
+    (args, kwargs), take = checked_arguments(args, kwargs), options.pop
     workflow = {
-        "callbacks": maybe_list(take("link")) if "link" in options else None,
-        "errbacks": maybe_list(take("link_error")) if "link_error" in options else None,
+        "callbacks": checked_links("link", take("link")) if "link" in options else None,
+        "errbacks": checked_links("link_error", take("link_error")) if "link_error" in options else None,
         "chain": take("chain", None),
         "chord": take("chord", None),
     }
     return args, kwargs, workflow
+
+
+def _own_properties(options: dict[str, Any]) -> dict[str, Any]:
+    for option in options:
+        warn_if_misspelt(option)
+    return {key: value for key, value in options.items() if key not in _KOMBU_OPTIONS}
 
 
 def _shown(given: str | None, value: Any, limit: int, levels: int | None) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn
 from potatoq import current
 from potatoq.app import annotations as task_annotations
 from potatoq.app import arguments, eager, policies, retries, transactions
+from potatoq.app.call_checks import checked_arguments
 from potatoq.app.conf import UNSET
 from potatoq.app.context import Context as Context
 from potatoq.app.request_stack import RequestStack
@@ -292,7 +293,11 @@ class Task(Generic[P, R]):
     ) -> Result[R]:
         app = self._get_app()
         if self.typing and self._function:
-            self._check_arguments(*(args or ()), **(kwargs or {}))
+            try:
+                self._check_arguments(*(args or ()), **(kwargs or {}))
+            except TypeError:
+                checked_arguments(args, kwargs)  # if this is the cause, it has the clearer message
+                raise
         shadow = shadow or self.shadow_name(args, kwargs, options)
         options = {**self._get_exec_options(), "ignore_result": self.ignore_result, **options}
         if self._models and options.get("serializer") != "pickle":
