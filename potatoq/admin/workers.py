@@ -73,9 +73,20 @@ def ask_together(*questions: Callable[[], Any]) -> list[Any]:
 
 def answering(app: Potatoq, timeout: float = 1.0) -> list[WorkerInfo]:
     """A worker that is shutting down, busy in a solo pool or without remote control may not answer."""
-    inspect = app.control.inspect(timeout=timeout)
-    stats, queues = ask_together(inspect.stats, inspect.active_queues)
-    return [_describe(name, stats[name], queues.get(name)) for name in sorted(stats)]
+
+    def ask(command: str) -> list[tuple[str, Any]]:
+        # Not by name: beside Celery's worker on one host, ours has the same name by default.
+        replies = app.control.broadcast(command, reply=True, timeout=timeout)
+        return sorted((answer for reply in replies for answer in reply.items()), key=lambda one: one[0])
+
+    stats, queues = ask_together(partial(ask, "stats"), partial(ask, "active_queues"))
+    return [_describe(name, answer, _consumed_by(name, queues)) for name, answer in stats]
+
+
+def _consumed_by(name: str, answers: list[tuple[str, Any]]) -> list[Any]:
+    """Namesakes cannot be told apart, so each is taken to consume the queues of all."""
+    lists = (answer for who, answer in answers if who == name and isinstance(answer, list))
+    return list({queue["name"]: queue for queues in lists for queue in queues}.values())
 
 
 def is_potatoq(stats: dict[str, Any]) -> bool:

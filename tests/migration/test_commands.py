@@ -1,7 +1,7 @@
 import time
 
 from potatoq import Potatoq
-from potatoq.admin.migration import QueueState, next_step
+from potatoq.admin.migration import QueueState, Stage, next_step, survey
 from potatoq.brokers.inspection import QueueDepth
 from tests.support.commands import invoke
 from tests.support.wait import until
@@ -26,6 +26,12 @@ def test_rescue_takes_young_messages_only_with_force_and_only_from_dead_workers(
     assert "Put back 1 message" in invoke(shop.app, "migrate", "rescue", "--force").output
     assert "Put back 0 messages" in invoke(shop.app, "migrate", "rescue", "--force").output
     assert (redis_client.llen("celery"), redis_client.hlen("unacked")) == (1, 0)
+
+
+def test_two_kinds_of_worker_with_one_name_do_not_hide_each_other(shop):
+    for command in ("celery", "potatoq"):
+        shop.worker(command, "same")
+    until(lambda: survey(shop.app, ["celery"], timeout=2)[0].stage is Stage.MIXED)
 
 
 def test_rollback_returns_delayed_tasks_as_they_came_and_warns_of_what_celery_lacks(shop, redis_client):
