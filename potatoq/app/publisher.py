@@ -147,7 +147,7 @@ class Publisher:
         if compressed:
             headers["compression"] = compressed
         if defaults.has_reply_queue and properties["reply_to"] == self.app.oid and not current.request():
-            route = replace(route, declare=(*route.declare, self.app.backend.reply_queue))  # type: ignore[attr-defined]
+            route = replace(route, declare=(*route.declare, self.app.backend.reply_queue))
         outgoing = Outgoing(Message(data, content_type, encoding, headers, properties), route, due, unique)
         duplicates = self._dispatch(outgoing, self._backend_to_tell(task, headers), timeout, retry, on_commit)
         if signals.after_task_publish.receivers or signals.task_sent.receivers:
