@@ -66,7 +66,7 @@ class RabbitMQConsumer(Consumer):
     def lane(self) -> Lane:
         ours, theirs = socket.socketpair()
         self._pump.add_lane(ours)
-        return RabbitMQLane(self._broker, theirs)
+        return RabbitMQLane(self._broker, theirs.detach())
 
     def drop_lane(self, lane: Lane) -> None:
         lane.close()
@@ -257,19 +257,27 @@ class RabbitMQConsumer(Consumer):
                 board.turn(caller, done, tokens, queues, may_look)
             case "holds", token:
                 caller.reply(token in board.leases and board.leases[token].channel.alive)
+            case "park", token, packet:
+                caller.reply(self._park(token, wire.Packet(*packet)))
             case "take from", line, token:
                 board.take_from(caller, line, token)
             case "look again", line, seconds:
                 board.look_again(line, seconds)
-            case "joined", line, seconds:
-                if Line.loads(line) not in board.looks:
-                    board.look_again(line, seconds)
-            case "passed", token, keys:
-                if token in board.leases:
-                    board.leases[token].permits += keys
+            case "joined", line, seconds if Line.loads(line) not in board.looks:
+                board.look_again(line, seconds)
+            case "passed", token, keys if token in board.leases:
+                board.leases[token].permits += keys
             case "release", tokens:
                 board.offer(board.give_up(tokens))
                 caller.reply(None)
+
+    def _park(self, token: str, packet: wire.Packet) -> bool:
+        """Take over the parking of a message, unless its slot had better do that itself."""
+        held = self._board.leases.get(token)
+        if not held or held.must_stay or not self._porter.has_room:
+            return False
+        self._porter.carry(self._board.leases.pop(token), packet)
+        return True
 
     def _on_handed_back(self, held: Held, copied: bool) -> None:
         with self._pump.locked() as board:

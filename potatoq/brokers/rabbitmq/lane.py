@@ -11,6 +11,7 @@ import socket
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from potatoq.brokers.contract import Lane
@@ -38,15 +39,24 @@ if TYPE_CHECKING:
     from potatoq.brokers.rabbitmq.log import Log
     from potatoq.brokers.rabbitmq.log_store import Facts
 
+_SMALL_BYTES = 2**16  # what the supervisor may hold many of, and RabbitMQ is not likely to refuse
 _ID_HEADER = b"\x02idS"
 
 
 class RabbitMQLane(Lane):
-    def __init__(self, broker: RabbitMQBroker, end: socket.socket) -> None:
-        self._broker, self._end = broker, end
+    def __init__(self, broker: RabbitMQBroker, descriptor: int) -> None:
+        self._broker, self._descriptor = broker, descriptor
         self._passed: dict[str, list[Gate]] = {}  # by token
         self._sent: set[str] = set()  # the tokens whose messages a repeated turn must not send again
+        self._handed_over: set[str] = set()  # those of them that the supervisor is parking
         self._revokes = 0
+
+    @cached_property
+    def _end(self) -> socket.socket:
+        """Made in the slot's process, since a gevent socket belongs to the loop that made it."""
+        end = socket.socket(fileno=self._descriptor)
+        end.settimeout(None)
+        return end
 
     def turn(
         self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
@@ -61,7 +71,12 @@ class RabbitMQLane(Lane):
         if self._passed:
             self._free_permits(done)
         verdicts, deliveries = self._claim(done, list(tokens))
-        self._sent.clear()
+        if self._sent:
+            verdicts = [
+                held or token in self._handed_over for token, held in zip(done, verdicts, strict=True)
+            ]
+            self._sent.clear()
+            self._handed_over.clear()
         return verdicts, deliveries
 
     def release(self, tokens: Collection[str]) -> None:
@@ -173,6 +188,12 @@ class RabbitMQLane(Lane):
         if index and seconds > 0:
             trip = trip._replace(ticket=index.enter(park.message, delivery.queue, park.due))
         shipment.add_for_queue(wire.copy_of(park.message, trip), delivery.queue, seconds)
+        (packet,) = shipment.packets
+        if seconds > 0 and len(delivery.raw) < _SMALL_BYTES:
+            publisher.declare(shipment)
+            if self._ask("park", delivery.token, tuple(packet)):
+                self._handed_over.add(delivery.token)
+                return
         self._send_follow_ups(shipment)
 
     def _free_permits(self, tokens: Collection[str]) -> None:

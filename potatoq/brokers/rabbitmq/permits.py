@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from potatoq.brokers.rabbitmq import topology, wire
@@ -16,12 +17,14 @@ if TYPE_CHECKING:
     from potatoq.brokers.rabbitmq.broker import RabbitMQBroker
 
 _SHORTEST_WINDOW = 0.02  # RabbitMQ's timers cannot space starts more finely
+_MOST_MADE_UP = 5  # late starts, and no more than half a second's. Or the full rate could not be reached.
 
 
 def window_of(gate: RateGate) -> tuple[int, float]:
     """Return how many runs may start in how many seconds."""
-    starts = max(1, int(gate.per_second * _SHORTEST_WINDOW))
-    return starts, starts / gate.per_second
+    rate = gate.per_second
+    starts = max(1, min(_MOST_MADE_UP, int(rate / 2)), int(rate * _SHORTEST_WINDOW))
+    return starts, starts / rate
 
 
 class Permits:
@@ -80,10 +83,13 @@ class Permits:
             "x-expires": milliseconds + 60_000,
         }
         with self._server.writers.borrowed(outlasts_alarms=True) as link:
-            if topology.create_queue(link, name, arguments) >= starts:
+            recent = topology.create_queue(link, name, arguments)
+            if recent >= starts:
                 return False
-            try:
-                link.publish([wire.Packet("", name, wire.encode_properties(delivery_mode=1), b"")])
-            except Nacked:
-                return False
-        return True
+            # The first start after a lull fills the window evenly, which spaces those behind it.
+            places = range(1, starts + 1) if not recent and starts <= _MOST_MADE_UP else [starts]
+            stays = [str(math.ceil(milliseconds * place / starts)) for place in places]
+            pending = [wire.Packet("", name, wire.encode_properties(expiration=stay), b"") for stay in stays]
+            with suppress(Nacked):
+                link.publish(pending)
+        return len(pending) < len(stays)

@@ -1,4 +1,7 @@
-"""The thread that hands messages back. RabbitMQ would count a requeue, so it publishes a copy first."""
+"""The thread that hands messages back. RabbitMQ would count a requeue, so it publishes a copy first.
+
+It also parks messages, in batches: a slot would wait for the disk once for each.
+"""
 
 import logging
 import queue
@@ -13,16 +16,25 @@ from potatoq.protocol.message import UnreadableMessage
 
 logger = logging.getLogger("celery.worker.consumer")
 
+# How many messages may be on their way to the delay ladder, beyond those that slots hold.
+_MOST_FORWARDED = 32
+
 
 class Porter:
     def __init__(self, publisher: Publisher, on_done: Callable[[Held, bool], None]) -> None:
         """`on_done` is told whether the copy was confirmed."""
         self._publisher, self._on_done = publisher, on_done
-        self._load: queue.SimpleQueue[Held | None] = queue.SimpleQueue()
+        self._load: queue.SimpleQueue[tuple[Held, wire.Packet | None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="potatoq-porter", daemon=True)
+        self._carrying = 0
 
-    def carry(self, held: Held) -> None:
-        self._load.put(held)
+    @property
+    def has_room(self) -> bool:
+        return self._load.qsize() + self._carrying < _MOST_FORWARDED
+
+    def carry(self, held: Held, packet: wire.Packet | None = None) -> None:
+        """Replace a message by this packet, or else by a copy at the tail of its queue."""
+        self._load.put((held, packet))
         if self._thread.ident is None:
             self._thread.start()
 
@@ -32,16 +44,33 @@ class Porter:
             self._thread.join(seconds)
 
     def _run(self) -> None:
-        while held := self._load.get():
-            if held.channel.alive:
-                self._on_done(held, self._copy(held))
+        while True:
+            jobs = [self._load.get(), *(self._load.get() for _ in range(self._load.qsize()))]
+            live = [job for job in jobs if job and job[0].channel.alive]
+            self._carrying = len(live)
+            # Copies go one by one, since any of them may be refused.
+            self._replace([job for job in live if job[1]])
+            for job in [job for job in live if not job[1]]:
+                self._replace([job])
+            self._carrying = 0
+            if None in jobs:
+                return
 
-    def _copy(self, held: Held) -> bool:
-        shipment = Shipment()
+    def _replace(self, jobs: list[tuple[Held, wire.Packet | None]]) -> None:
+        confirmed = False
         try:
-            shipment.add_for_queue(wire.copy_of(wire.unpack(held.raw), held.trip), held.queue)
-            self._publisher.send(shipment, outlasts_alarms=True)
+            if jobs:
+                self._publisher.send(
+                    Shipment([packet or _copy(held) for held, packet in jobs]), outlasts_alarms=True
+                )
+            confirmed = True
         except (BrokerUnavailable, ImproperlyConfigured, PublishError, UnreadableMessage) as error:
-            logger.warning("Cannot hand a message back to %r, so this worker keeps it: %s", held.queue, error)
-            return False
-        return True
+            logger.warning(
+                "Cannot put a message of %r back, so this worker keeps it: %s", jobs[0][0].queue, error
+            )
+        for held, _ in jobs:
+            self._on_done(held, confirmed)
+
+
+def _copy(held: Held) -> wire.Packet:
+    return wire.packet(wire.copy_of(wire.unpack(held.raw), held.trip), "", held.queue)

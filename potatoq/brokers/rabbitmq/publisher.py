@@ -76,6 +76,12 @@ class Publisher:
         """Return the app's queues that this process has declared."""
         return {need[0] for need in list(self._declared) if isinstance(need, tuple) and len(need) == 3}
 
+    def declare(self, shipment: Shipment) -> None:
+        """Declare what a shipment needs, and send none of it."""
+        now = monotonic()
+        if any(self._declared.get(need, 0) <= now for need in shipment.needs):
+            self.send(Shipment(needs=shipment.needs), outlasts_alarms=True)
+
     def publish(self, shipment: Shipment, timeout: float, retry: bool) -> None:
         """Send for a caller, who gets `PublishError` for whatever has gone wrong by the deadline."""
         deadline = monotonic() + timeout

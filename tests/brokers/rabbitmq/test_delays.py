@@ -5,7 +5,7 @@ import pytest
 from potatoq.brokers.rabbitmq import ladder
 from potatoq.brokers.values import AmqpOptions, BrokerConfig, Interruption, Park
 from tests.brokers.rabbitmq.helpers import QUORUM, queue, task_for
-from tests.contract.harness import Harness, task
+from tests.contract.harness import Harness, numbered, task
 from tests.support.wait import until
 
 DAY = 86400
@@ -30,6 +30,17 @@ def test_a_message_can_pass_one_level_again_and_again(harness):
 )
 def test_a_delay_is_rounded_up_and_capped(delay, longest, seconds):
     assert ladder.whole_seconds(delay, longest) == seconds
+
+
+def test_messages_that_are_parked_just_before_a_worker_closes_all_arrive(harness):
+    first, ids = harness.worker(), numbered(50)
+    harness.publish(*ids)
+    for delivery in [first.claim() for _ in ids]:
+        assert first.finish(delivery, fate=Park(time.time() + 1, first.broker.decode(delivery.raw)))
+    first.close()
+    second = harness.worker()
+    arrived = set()
+    until(lambda: arrived.update(second.take(1)) or arrived == set(ids))
 
 
 def test_a_task_of_months_surfaces_before_its_revoke_could_lapse(harness):

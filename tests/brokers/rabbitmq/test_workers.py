@@ -94,9 +94,15 @@ def test_slots_that_share_a_process_hold_no_more_than_their_number(cluster, pool
     for number in range(13):
         cluster.send(cluster.waiting_task, f"job#{number}")
     cluster.wait("start", count=10)
+    for gate in ("job", *(f"job#{number}" for number in range(13))):  # coroutines share one gate
+        cluster.open(gate)
+    cluster.wait("finish", count=13)
+    for number in range(13):
+        cluster.send(cluster.waiting_task, f"more#{number}")
+    cluster.wait("start", count=23)
     until(lambda: cluster.depth().ready == 3)
     assert worker.stop() == 0
-    assert len(cluster.notes("start")) == 10
+    assert len(cluster.notes("start")) == 23
     until(lambda: cluster.depth().ready == 13)
 
 
