@@ -21,7 +21,7 @@ NAMES = sorted({contestant.name for row in ROWS.values() for contestant in row.c
 def main() -> None:
     options = parse_arguments()
     scale = QUICK if options.quick else FULL
-    scale = replace(scale, rounds=options.rounds or scale.rounds)
+    scale = replace(scale, rounds=options.rounds or scale.rounds, seconds=options.seconds or scale.seconds)
     names = options.rows or list(QUICK_ROWS if options.quick else ROWS)
     fields = {ROWS[name]: choose(ROWS[name], options) for name in names}
     runs = list(dict.fromkeys((row.experiment, each) for row, field in fields.items() for each in field))
@@ -84,6 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--only", action="append", choices=NAMES, help="this contestant; may be repeated")
     parser.add_argument("--rounds", type=int)
+    parser.add_argument("--seconds", type=float, help="how long each timed part may take")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save every sample")
     options = parser.parse_args()
     if unknown := [name for name in options.rows if name not in ROWS]:
