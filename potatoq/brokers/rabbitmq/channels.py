@@ -33,6 +33,7 @@ class Channel:
     source: str  # the queue that it reads
     held: int = 0
     tap: str | None = None  # the consumer's tag
+    starting: str | None = None  # that tag, until RabbitMQ has confirmed it
     tapped: int = 0  # the delivery that has shut the tap
     awaited: int = 0  # replies to a fetch or a cancel
     on_fetched: Callable[[Channel, list[Frame]], None] | None = None
@@ -82,14 +83,15 @@ class Channels:
 
     def subscribe(self, queue: str, prefetch: int, arguments: dict[str, Any]) -> Channel:
         channel = self._idle_channel(queue, prefetch)
-        channel.tap = f"potatoq.{next(self._tags)}"
+        channel.tap = channel.starting = f"potatoq.{next(self._tags)}"
         self.link.send(
             channel.number, Basic.Consume, "BssbbbbF", 0, queue, channel.tap, *[False] * 4, arguments
         )
         return channel
 
     def cancel(self, channel: Channel) -> None:
-        self.link.send(channel.number, Basic.Cancel, "sb", channel.tap, False)
+        if not channel.starting:  # or RabbitMQ 3.10 crashes, and the whole connection goes
+            self.link.send(channel.number, Basic.Cancel, "sb", channel.tap, False)
         channel.awaited += 1
         self._forget_tap(channel)
 
@@ -158,11 +160,19 @@ class Channels:
                 self._bury(channel)
         elif method == spec.Channel.CloseOk:
             del self._channels[channel.number]
-        elif method == Basic.Cancel and channel.alive:
+        elif channel.alive:
+            self._handle_reply(channel, frame)
+
+    def _handle_reply(self, channel: Channel, frame: Frame) -> None:
+        if frame.method == Basic.ConsumeOk:
+            tag, channel.starting = channel.starting, None
+            if not channel.tap:
+                self.link.send(channel.number, Basic.Cancel, "sb", tag, False)
+        elif frame.method == Basic.Cancel:
             self.troubles[channel.source] = errors.Missing(f"The queue {channel.source!r} was deleted.")
             self._forget_tap(channel)
             self._recycle(channel)
-        elif method in (Basic.GetOk, Basic.GetEmpty, Basic.CancelOk) and channel.alive:
+        elif frame.method in (Basic.GetOk, Basic.GetEmpty, Basic.CancelOk):
             self._count_reply(channel, frame)
 
     def _count_reply(self, channel: Channel, frame: Frame) -> None:

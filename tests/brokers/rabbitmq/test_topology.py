@@ -1,10 +1,12 @@
 """What is declared, what is adopted, and what Celery then finds."""
 
+import time
+
 import pytest
 from kombu import Exchange, Queue, binding
 from kombu.common import Broadcast
 
-from potatoq.brokers.rabbitmq import channels
+from potatoq.brokers.rabbitmq import channels, topology
 from potatoq.brokers.values import Outgoing, Route
 from tests.brokers.rabbitmq.helpers import QUORUM, queue, task_for
 from tests.contract.harness import message, numbered, once_available, task
@@ -99,6 +101,21 @@ def test_many_running_tasks_share_channels(harness, vhost, monkeypatch, count):
     assert worker.take(3) == numbered(3, "later")
     worker.close()
     assert vhost.ready("q") == 0
+
+
+def test_a_tap_that_is_cancelled_as_soon_as_it_is_opened_does_not_crash_the_server(harness, vhost):
+    vhost.declare(queue())
+    link = harness.broker.server.connect(time.monotonic() + 60)
+    harness.callback(link.close)
+    taps = channels.Channels(link, on_message=print)
+    taps.watch({"q": queue()})
+    for _ in range(50):
+        taps.balance(1)
+        taps.balance(0)
+    while any(channel.awaited for channel in taps._channels.values()):
+        link.wait(lambda: link.others)
+        taps.dispatch()
+    assert topology.census(link, "q") == (0, 0)
 
 
 def test_a_task_that_expires_is_not_dropped_by_the_broker(harness, vhost):
