@@ -11,6 +11,8 @@ from benchmarks.report import describe_row
 from benchmarks.rows import ROWS
 from benchmarks.trial import BenchmarkError
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_rate_is_compared_by_its_median_with_the_fastest_rival():
     samples = {POTATOQ: [1, 900, 1000], CELERY: [100], DRAMATIQ: [300], TASKIQ: [750]}

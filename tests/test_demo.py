@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def demo(processes, *arguments):
     return processes.run("python", "-m", "examples.demo", *arguments, check=False, timeout=170)

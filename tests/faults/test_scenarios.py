@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Those left out judge by rates and finishing order, which a busy machine disturbs.
 SCENARIOS = [
     "control",

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.wait import until
 
+pytestmark = pytest.mark.slow
+
 TASKS = """
 @app.task(bind=True, name="flaky", default_retry_delay=0)
 def flaky(self):

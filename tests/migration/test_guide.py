@@ -8,6 +8,8 @@ import pytest
 from tests.support.commands import invoke
 from tests.support.wait import happens, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["redis", "rabbitmq"])
 def broker_url(request):

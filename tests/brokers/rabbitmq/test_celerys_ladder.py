@@ -1,7 +1,11 @@
 """Celery's native delayed delivery, which its producers use and only its workers declare."""
 
+import pytest
+
 from tests.celery_interop.cluster import Cluster
 from tests.support.processes import Processes
+
+pytestmark = pytest.mark.slow
 
 NATIVE = {"task_default_queue_type": "quorum", "task_default_exchange_type": "topic"}
 

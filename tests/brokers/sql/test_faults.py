@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("broker", ["postgres", "sqlite"])
 @pytest.mark.parametrize("scenario", ["kill_worker", "frozen_worker", "broker_restart"])
