@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from potatoq.brokers.contract import Consumer, Lane
 from potatoq.brokers.rabbitmq import ladder, log, topology, wire
 from potatoq.brokers.rabbitmq.channels import Channel, Channels
-from potatoq.brokers.rabbitmq.errors import Missing
+from potatoq.brokers.rabbitmq.errors import Missing, NodeDown
 from potatoq.brokers.rabbitmq.holdings import Held, delivery_of
 from potatoq.brokers.rabbitmq.inspection import KNOWN_QUEUES
 from potatoq.brokers.rabbitmq.lane import RabbitMQLane
@@ -151,9 +151,7 @@ class RabbitMQConsumer(Consumer):
         channels = self._channels()
         try:
             channels.close_all()
-            return [
-                name for name in names if not (topology.census(channels.link, _presence(name)) or (0, 0))[1]
-            ]
+            return [name for name in names if not _has_workers(channels.link, name)]
         finally:
             channels.link.close()
             self._pump.detach(None)
@@ -208,8 +206,11 @@ class RabbitMQConsumer(Consumer):
         for name in [name for name in queues if name not in self._presences]:
             channels.link.deadline = monotonic() + PATIENCE
             topology.declare(channels.link, queues[name], report_conflicts)
-            topology.create_queue(channels.link, _presence(name), topology.CLASSIC | {"x-expires": 60_000})
-            self._presences[name] = channels.subscribe(_presence(name), 1, {})
+            with suppress(NodeDown):  # a worker that is not counted still works
+                topology.create_queue(
+                    channels.link, _presence(name), topology.CLASSIC | {"x-expires": 60_000}
+                )
+                self._presences[name] = channels.subscribe(_presence(name), 1, {})
         channels.watch(queues)
 
     def _mend(self) -> None:
@@ -305,3 +306,9 @@ class RabbitMQConsumer(Consumer):
 
 def _presence(queue: str) -> str:
     return topology.our_name("workers", queue)
+
+
+def _has_workers(link: Link, queue: str) -> bool:
+    with suppress(NodeDown):
+        return bool((topology.census(link, _presence(queue)) or (0, 0))[1])
+    return False

@@ -4,7 +4,11 @@ from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 
 
 class Missing(BrokerUnavailable):
-    """There is no such queue or exchange, or its node is down."""
+    """There is no such queue or exchange."""
+
+
+class NodeDown(BrokerUnavailable):
+    """A classic queue is away with the node that it lives on."""
 
 
 class NoReplica(BrokerUnavailable):
@@ -51,4 +55,6 @@ def refusal(code: int, text: str) -> Exception:
         return Conflict(f"{said} Pass large data by reference, or raise max_message_size on the server.")
     if code == 406 and "replica on the local node" in text:  # as while another worker is creating the stream
         return NoReplica(f"{said} If that lasts, run `rabbitmq-streams add_replica`, or set state_url.")
+    if code == 404 and " no queue " not in text and " no exchange " not in text:
+        return NodeDown(said)
     return {404: Missing, 405: Locked, 406: Conflict}.get(code, BrokerUnavailable)(said)

@@ -88,8 +88,10 @@ class RabbitMQLane(Lane):
         if not self._ask("holds", token):
             return False
         ahead = [gate for gate in gates if gate not in self._passed.get(token, ())]
-        line = Line(delivery.queue, tuple(gates))
-        if not ahead or (not self._broker.lines.length(line) and self._broker.permits.take(ahead, token)):
+        if not ahead:
+            return True
+        line, length = self._broker.lines.reachable(Line(delivery.queue, tuple(gates)))
+        if not length and self._broker.permits.take(ahead, token):
             self._passed.setdefault(token, []).extend(ahead)
             self._tell("passed", token, tuple(gate.key for gate in ahead if type(gate) is ConcurrencyGate))
             return True

@@ -8,14 +8,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from amqp import spec
 
 from potatoq.brokers.rabbitmq import topology, wire
-from potatoq.brokers.rabbitmq.errors import Conflict
+from potatoq.brokers.rabbitmq.errors import Conflict, NodeDown
 from potatoq.brokers.rabbitmq.link import MAIN, Frame
 from potatoq.brokers.rabbitmq.permits import window_of
 from potatoq.brokers.rabbitmq.publisher import Shipment
@@ -36,15 +36,20 @@ _BATCH = 200
 class Line:
     queue: str
     gates: tuple[Gate, ...]
+    spare: int = 0  # how many lines before this one are away with their node
 
     @staticmethod
     def loads(text: str) -> Line:
-        queue, listed = json.loads(text)
-        return Line(queue, tuple((RateGate if rate else ConcurrencyGate)(*gate) for rate, *gate in listed))
+        queue, spare, listed = json.loads(text)
+        return Line(
+            queue, tuple((RateGate if rate else ConcurrencyGate)(*gate) for rate, *gate in listed), spare
+        )
 
     @cached_property
     def text(self) -> str:
-        return json.dumps([self.queue, [(isinstance(gate, RateGate), *astuple(gate)) for gate in self.gates]])
+        return json.dumps(
+            [self.queue, self.spare, [(isinstance(gate, RateGate), *astuple(gate)) for gate in self.gates]]
+        )
 
     @cached_property
     def name(self) -> str:
@@ -68,8 +73,16 @@ class Lines:
         self._listed: set[Line] = set()
 
     def length(self, line: Line) -> int:
-        with self._broker.server.readers.borrowed() as link:
-            return topology.ready_in(link, line.name)
+        with suppress(NodeDown):
+            return self._count(line)
+        return 0
+
+    def reachable(self, line: Line) -> tuple[Line, int]:
+        """Return the line to join just now, and its length."""
+        try:
+            return line, self._count(line)
+        except NodeDown:
+            return self.reachable(replace(line, spare=line.spare + 1))
 
     def join(self, line: Line, message: Message) -> None:
         packet, shipment = wire.packet(message, "", line.name), Shipment()
@@ -101,6 +114,10 @@ class Lines:
                 moved += count
         return moved
 
+    def _count(self, line: Line) -> int:
+        with self._broker.server.readers.borrowed() as link:
+            return topology.ready_in(link, line.name)
+
     def _all(self) -> dict[Line, str]:
         lines = {Line.loads(text): mark for text, mark in self._broker.state.read(_SPACE).items()}
         self._listed = {line for line in lines if not line.limits}  # those are never retired
@@ -129,7 +146,8 @@ class Lines:
         if not permits.hold(gate, holders):
             return
         try:
-            with suppress(Conflict), self._broker.server.readers.borrowed() as link:
+            with suppress(Conflict, NodeDown), self._broker.server.readers.borrowed() as link:
+                topology.census(link, line.name)  # RabbitMQ would delete one that is away, tasks and all
                 link.call(spec.Queue.Delete, "Bsbbb", 0, line.name, False, True, False)
                 self._broker.state.swap(_SPACE, [Swap(line.text, mark, None)])
         finally:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from potatoq.brokers.rabbitmq import topology, wire
-from potatoq.brokers.rabbitmq.errors import Nacked
+from potatoq.brokers.rabbitmq.errors import Nacked, NodeDown
 from potatoq.brokers.shared_state import Swap
 from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate
 
@@ -71,10 +71,16 @@ class Permits:
             if state.swap(space, [Swap("holders", text, json.dumps(changed) if changed else None)])[0]:
                 return True
 
-    def _start(self, gate: RateGate) -> bool:
+    def _start(self, gate: RateGate, spare: int = 0) -> bool:
+        try:
+            return self._start_in(topology.our_name("rate", gate.key, gate.per_second, spare), gate)
+        except NodeDown:
+            return self._start(gate, spare + 1)  # every worker moves on to the same queue
+
+    def _start_in(self, name: str, gate: RateGate) -> bool:
         """Each start is a message that stays for one window, in a queue that takes only so many."""
         starts, seconds = window_of(gate)
-        name, milliseconds = topology.our_name("rate", gate.key, gate.per_second), math.ceil(seconds * 1000)
+        milliseconds = math.ceil(seconds * 1000)
         arguments = {
             **topology.CLASSIC,  # a quorum queue takes a few more than its limit
             "x-max-length": starts,

@@ -103,11 +103,7 @@ class Publisher:
                 except Missing:
                     self._declared.clear()
                     self._send(link, shipment)
-            except Missing as error:
-                if "is down or inaccessible" in str(error):
-                    raise
-                raise PublishError(str(error)) from None
-            except (Conflict, Forbidden) as error:
+            except (Conflict, Forbidden, Missing) as error:
                 raise PublishError(str(error)) from None
 
     def _send(self, link: Link, shipment: Shipment) -> None:

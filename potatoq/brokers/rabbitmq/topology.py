@@ -47,9 +47,7 @@ def census(link: Link, name: str) -> tuple[int, int] | None:
         reply = link.call(spec.Queue.Declare, "BsbbbbbF", 0, name, True, False, False, False, False, None)
     except Locked:
         return 0, 1
-    except Missing as error:
-        if "no queue" not in str(error):  # its node is down
-            raise
+    except Missing:
         return None
     _, ready, consumers = reply.read("sll")
     return ready, consumers

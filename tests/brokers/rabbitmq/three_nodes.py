@@ -50,15 +50,30 @@ def leader_of(nodes):
     return next((node for node in nodes if node.name == name), None)
 
 
+def send_limited(cluster, prefix):
+    """Send enough to be throttled, which needs classic queues that live on one node."""
+    keys = {f"{prefix}-{number}" for number in range(10)}
+    for key in keys:
+        cluster.open(key)
+        cluster.send("gated", key)
+    return keys
+
+
 def main():
     with ExitStack() as stack:
         nodes = start_nodes(stack)
         processes = stack.enter_context(Processes(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         cluster = stack.enter_context(Cluster(processes, ";".join(node.url() for node in nodes), "disabled"))
         cluster.client.conf.task_default_queue_type = "quorum"
-        workers = [cluster.worker(name=name, slots=2, task_default_queue_type="quorum") for name in "ab"]
+        settings = {
+            "task_default_queue_type": "quorum",
+            "task_annotations": {"jobs.gated": {"rate_limit": "5/s"}},
+        }
+        workers = [cluster.worker(name=name, slots=2, **settings) for name in "ab"]
         leader, accepted, refused = until(lambda: leader_of(nodes)), set(), 0
         cluster.begin("gated", "running")
+        accepted |= send_limited(cluster, "before")
+        cluster.wait("finish", count=len(accepted))
         for number in range(TASKS):
             if number == TASKS // 2:
                 leader.kill()
@@ -69,6 +84,7 @@ def main():
                 accepted.add(str(number))
             except PublishError:
                 refused += 1
+        accepted |= send_limited(cluster, "after")
 
         def missing():
             return (accepted | {"running"}) - {note.key for note in cluster.notes("finish")}
