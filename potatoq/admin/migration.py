@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from potatoq.admin import queues as queue_admin
 from potatoq.admin import workers
-from potatoq.brokers.contract import Capability
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
@@ -124,18 +123,25 @@ def rollback_warnings(broker: Broker, queues: Sequence[QueueState]) -> Iterator[
 
 def _far_etas(broker: Broker, queues: Sequence[QueueState]) -> str | None:
     limit = broker.inspection.celerys_hold_limit()
-    if limit is None or not any(queue.depth.delayed for queue in queues):
+    if limit is None:
         return None
-    which = "Any delayed task that is due later than that"
-    if Capability.LIST_DELAYED in broker.capabilities:
-        horizon = broker.state.now() + limit.seconds
-        listed = broker.inspection.delayed([queue.name for queue in queues], _MOST_LISTED)
-        near = sum(delayed.due <= horizon for delayed in listed)
-        far = sum(queue.depth.delayed or 0 for queue in queues) - near
-        if far <= 0:
-            return None
-        which = f"{'Up to ' if near == _MOST_LISTED else ''}{far} delayed tasks are due later than that. Each"
-    return f"Celery's {limit.name} is {limit.seconds:g} s. {which} {limit.consequence}."
+    if limit.spared_by_ladder:
+        return (
+            "Delayed tasks stay in the potatoq.delay queues until they are due, so keep those queues. One "
+            "that was purged or run early is still delivered to Celery. From now on, a delay of more than "
+            f"Celery's {limit.name} ({limit.seconds:g} s by default) {limit.consequence}."
+        )
+    horizon = broker.state.now() + limit.seconds
+    listed = broker.inspection.delayed([queue.name for queue in queues], _MOST_LISTED)
+    near = sum(delayed.due <= horizon for delayed in listed)
+    far = sum(queue.depth.delayed or 0 for queue in queues) - near
+    if far <= 0:
+        return None
+    count = f"Up to {far}" if near == _MOST_LISTED else far
+    return (
+        f"Celery's {limit.name} is {limit.seconds:g} s. {count} delayed tasks are due later than that. "
+        f"Each {limit.consequence}."
+    )
 
 
 def _at_least(count: int) -> str:

@@ -39,6 +39,7 @@ class HoldLimit(NamedTuple):
     name: str
     seconds: float
     consequence: str
+    spared_by_ladder: bool = False  # our delay queues hand a message over only once it is due
 
 
 class Inspection(ABC):

@@ -83,3 +83,12 @@ def test_rollback_is_refused_on_a_broker_that_celery_cannot_read():
 def test_a_backlog_with_no_worker_is_not_safe_and_an_empty_queue_is():
     assert not next_step(QueueState("q", (), (), QueueDepth(5, 0, 0, 0), 0)).safe
     assert next_step(QueueState("q", (), (), QueueDepth(0, 0, 0, 0), 0)).safe
+
+
+def test_rollback_on_rabbitmq_says_where_delayed_tasks_stay_and_names_the_consumer_timeout(rabbitmq_url):
+    app = Potatoq("rabbit", broker=rabbitmq_url, set_as_current=False)
+    app.send_task("later", countdown=7200)
+    output = invoke(app, "migrate", "rollback", "--dry-run").output
+    app.close()
+    assert "stay in the potatoq.delay queues" in output
+    assert "consumer_timeout (1800 s" in output

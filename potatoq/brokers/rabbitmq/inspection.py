@@ -76,4 +76,6 @@ class RabbitMQInspection(Inspection):
 
     def celerys_hold_limit(self) -> HoldLimit:
         consequence = "makes RabbitMQ close the channel of a Celery worker that holds it"
-        return HoldLimit("consumer_timeout", topology.DEFAULT_CONSUMER_TIMEOUT, consequence)
+        return HoldLimit(
+            "consumer_timeout", topology.DEFAULT_CONSUMER_TIMEOUT, consequence, spared_by_ladder=True
+        )
