@@ -17,7 +17,6 @@ from dataclasses import asdict, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from amqp import spec
 from amqp.spec import Basic
 
 from potatoq.brokers.inspection import DeadLetters, FailureGroup
@@ -219,7 +218,7 @@ class _Reading:
                 and monotonic() < patience
             ):
                 time.sleep(0.005)
-            self.link.call(spec.Channel.Close, "BsBB", 200, "", 0, 0)
+            self.link.close_channel()
         self.link.close()
 
     def _take_lock(self) -> bool:

@@ -97,6 +97,10 @@ class Link:
             pass  # about something that was given up on
         return frame
 
+    def close_channel(self) -> None:
+        self.call(Channel.Close, "BsBB", 200, "", 0, 0)
+        self._main_is_open = False
+
     def get(self, queue: str) -> Frame | None:
         frame = self.call(Basic.Get, "Bsb", 0, queue, False)
         return frame if frame.method == Basic.GetOk else None

@@ -103,6 +103,9 @@ class Publisher:
                 except Missing:
                     self._declared.clear()
                     self._send(link, shipment)
+            except Nacked:
+                link.close_channel()  # on RabbitMQ 3.10 it would keep trying a leader that has died
+                raise
             except (Conflict, Forbidden, Missing) as error:
                 raise PublishError(str(error)) from None
 

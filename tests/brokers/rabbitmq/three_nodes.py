@@ -82,7 +82,8 @@ def main():
             try:
                 cluster.send("quick", str(number), countdown=5 if number % 10 == 0 else None)
                 accepted.add(str(number))
-            except PublishError:
+            except PublishError as error:
+                print(f"Task {number} was refused: {error}", flush=True)
                 refused += 1
         accepted |= send_limited(cluster, "after")
 
