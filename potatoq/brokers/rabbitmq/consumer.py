@@ -41,7 +41,7 @@ class RabbitMQConsumer(Consumer):
     def __init__(self, broker: RabbitMQBroker) -> None:
         self._broker, self._server = broker, broker.server
         self._porter = Porter(broker.publisher, self._on_handed_back)
-        self._board = Switchboard(self._server.lease_seconds, self._porter.carry)
+        self._board = Switchboard(self._server.lease_seconds, self._porter)
         self._pump = Pump(self._board, self._on_request)
         self._connecting = threading.RLock()
         self._queues: dict[str, Queue] = {}

@@ -18,6 +18,7 @@ from potatoq.brokers.rotation import Rotation
 if TYPE_CHECKING:
     from potatoq.brokers.rabbitmq.channels import Channel, Channels
     from potatoq.brokers.rabbitmq.link import Frame
+    from potatoq.brokers.rabbitmq.porter import Porter
 
 # How long a turn waits for a tap to refill, before its slot is told to rest.
 _TURN_SECONDS = 0.03
@@ -44,8 +45,8 @@ class Turn:
 
 
 class Switchboard:
-    def __init__(self, lease_seconds: float, hand_back: Callable[[Held], None]) -> None:
-        self._lease_seconds, self._hand_back = lease_seconds, hand_back
+    def __init__(self, lease_seconds: float, porter: Porter) -> None:
+        self._lease_seconds, self._porter, self._hand_back = lease_seconds, porter, porter.carry
         self.channels: Channels | None = None
         self.queues: Collection[str] = ()
         self.callers: set[Caller] = set()
@@ -172,7 +173,8 @@ class Switchboard:
 
     def receive(self, channel: Channel, frame: Frame) -> None:
         held = Held.of(channel, frame, channel.source)
-        if held.uncounted or held.queue not in self.queues:
+        # After a crash of RabbitMQ a whole backlog can look redelivered, which is too much to copy.
+        if (held.uncounted and self._porter.has_room) or held.queue not in self.queues:
             self._hand_back(held)
         else:
             self.keep(held)

@@ -12,7 +12,7 @@ from potatoq.exceptions import BrokerUnavailable, PublishError
 from tests.contract.harness import PATIENCE, Harness, letter, message, numbered, task
 from tests.support.proxy import Proxy
 from tests.support.servers import RabbitMQServer
-from tests.support.wait import until
+from tests.support.wait import happens, until
 from tests.worker.cluster import Cluster
 
 MAX_MESSAGE = 2**21
@@ -111,7 +111,7 @@ def test_under_a_memory_alarm_publishing_fails_and_workers_keep_draining(server,
         assert newcomer.take(2) == ["parked", "after"]
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_every_accepted_task_runs_although_the_broker_is_killed_under_load(server, url, processes):
     queues = {"celery": {}, "safe": {"queue_arguments": {"x-queue-type": "quorum"}}}
     with Cluster(processes, url, "disabled") as cluster:
@@ -139,5 +139,10 @@ def test_every_accepted_task_runs_although_the_broker_is_killed_under_load(serve
         cluster.open("running")
         server.start()
         until(lambda: send("after"), 60)
-        until(lambda: accepted | {"running"} <= {note.key for note in cluster.notes("finish")}, 120)
+
+        def missing():
+            return (accepted | {"running"}) - {note.key for note in cluster.notes("finish")}
+
+        happens(lambda: not missing(), 240)  # RabbitMQ 3.10 retries a step of the delay ladder after 180 s
+        assert missing() == set()
         assert worker.alive()

@@ -1,5 +1,6 @@
 """What is declared, what is adopted, and what Celery then finds."""
 
+import threading
 import time
 
 import pytest
@@ -116,6 +117,18 @@ def test_a_tap_that_is_cancelled_as_soon_as_it_is_opened_does_not_crash_the_serv
         link.wait(lambda: link.others)
         taps.dispatch()
     assert topology.census(link, "q") == (0, 0)
+
+
+def test_a_backlog_that_looks_redelivered_is_not_pulled_into_the_worker(harness, vhost, monkeypatch):
+    harness.publish(*numbered(100))
+    with vhost.connection.channel() as channel:
+        assert all(channel.basic_get("q") for _ in range(100))
+    until(lambda: vhost.ready("q") == 100)
+    worker, alarm_ends = harness.worker(), threading.Event()
+    monkeypatch.setattr(worker.broker.publisher, "send", lambda *_, **__: alarm_ends.wait())
+    harness.callback(alarm_ends.set)
+    assert worker.claim().interrupted_runs == 1
+    assert vhost.ready("q") > 50
 
 
 def test_a_task_that_expires_is_not_dropped_by_the_broker(harness, vhost):
