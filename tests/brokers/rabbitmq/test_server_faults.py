@@ -111,6 +111,7 @@ def test_under_a_memory_alarm_publishing_fails_and_workers_keep_draining(server,
         assert newcomer.take(2) == ["parked", "after"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_every_accepted_task_runs_although_the_broker_is_killed_under_load(server, url, processes):
     queues = {"celery": {}, "safe": {"queue_arguments": {"x-queue-type": "quorum"}}}
