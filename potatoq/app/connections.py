@@ -142,6 +142,7 @@ def _amqp_options(app: KombuAccess) -> AmqpOptions:
         login_method=conf.broker_login_method,
         failover_strategy=conf.broker_failover_strategy,
         celery_ladder=conf.broker_native_delayed_delivery_queue_type if has_celery_ladder else None,
+        rates_may_be_per_worker=app.defaults.like_celery,
         revoke_retention=retention.total_seconds() if isinstance(retention, timedelta) else retention,
         control_queues=ListenerQueues(
             conf.control_queue_ttl,

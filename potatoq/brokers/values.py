@@ -40,6 +40,7 @@ class AmqpOptions:
     login_method: str | None = None
     failover_strategy: Any = None
     celery_ladder: str | None = None  # the queue type of Celery's delay queues, if its producers use them
+    rates_may_be_per_worker: bool = False  # if RabbitMQ refuses the queue that makes one global
     revoke_retention: float = 30 * 86400
     control_queues: ListenerQueues = ListenerQueues(ttl=300, expires=10)
     event_queues: ListenerQueues = ListenerQueues(ttl=5, expires=60)

@@ -19,12 +19,14 @@ from amqp.spec import Basic
 
 from potatoq.brokers.rabbitmq import errors, topology
 from potatoq.brokers.rabbitmq.link import MAIN, Frame, Link
+from potatoq.exceptions import ImproperlyConfigured
 
 if TYPE_CHECKING:
     from kombu import Queue
 
-# Beyond these, slots share channels, and one that falls idle is closed. RabbitMQ allows 2047.
+# Beyond these and one for each queue, slots share channels, and one that falls idle is closed.
 _KEPT_CHANNELS = 200
+_RESERVED_CHANNELS = 4  # the main one, the log's, and two that show presence while one replaces the other
 
 
 @dataclass(slots=True, eq=False)
@@ -47,16 +49,35 @@ class Channels:
         self.troubles: dict[str, Exception] = {}  # by the queue that RabbitMQ would not let us read
         self.has_lost_messages = False
         self.open_taps: dict[str, list[Channel]] = {}  # by queue, if it has any
-        self._queues: dict[str, Queue] = {}
+        self.queues: dict[str, Queue] = {}
         self._standing: dict[str, Channel | None] = {}
         self._channels: dict[int, Channel] = {}
         self._spare: defaultdict[str, deque[Channel]] = defaultdict(deque)
         self._acks: dict[Channel, list[int]] = {}
         self._backlogs: dict[str, int] = {}
         self._tags = itertools.count()
+        self._presence: Channel | None = None
+        self._kept = link.channel_max // 2
+
+    def check_room(self, queues: int) -> None:
+        if self.link.channel_max < (needed := 2 * (queues + _RESERVED_CHANNELS)):
+            raise ImproperlyConfigured(
+                f"These queues need {needed} channels, and RabbitMQ's channel_max allows "
+                f"{self.link.channel_max}. Raise it in rabbitmq.conf, or give this worker fewer queues."
+            )
+
+    def show_presence(self, queues: list[str]) -> None:
+        """Be a consumer of these queues, which nothing is sent to, and of no earlier ones."""
+        earlier, self._presence = self._presence, self._open("", 1)
+        for queue in queues:
+            flags = False, False, False, True  # the last asks for no reply
+            self.link.send(self._presence.number, Basic.Consume, "BssbbbbF", 0, queue, queue, *flags, None)
+        if earlier:
+            self.close(earlier)
 
     def watch(self, queues: dict[str, Queue]) -> None:
-        dropped, self._queues = self._queues.keys() - queues, queues
+        self._kept = min(_KEPT_CHANNELS + len(queues), self.link.channel_max // 2)
+        dropped, self.queues = self.queues.keys() - queues, queues
         # RabbitMQ deletes such a queue when its last consumer goes, so one tap always stays.
         self._standing = {name: self._standing.get(name) for name, one in queues.items() if one.auto_delete}
         for channel in list(self._channels.values()):
@@ -65,14 +86,14 @@ class Channels:
 
     def balance(self, wanted: int) -> None:
         """Keep every queue tapped while `wanted` slots have nothing to do, and none otherwise."""
-        most = wanted if len(self._queues) == 1 else min(wanted, 1)
+        most = wanted if len(self.queues) == 1 else min(wanted, 1)
         for name in list(self.open_taps):
             taps = self.open_taps[name]
             if len(taps) > most:
                 for channel in taps[most:]:  # the latest, which no message has had time to reach
                     if channel is not self._standing.get(name):
                         self.cancel(channel)
-        for name in self._queues if wanted else self._standing:
+        for name in self.queues if wanted else self._standing:
             standing = self._standing.get(name)
             if name in self.troubles:
                 continue
@@ -81,8 +102,9 @@ class Channels:
             elif wanted and name not in self.open_taps:
                 self._tap(name)
 
-    def subscribe(self, queue: str, prefetch: int, arguments: dict[str, Any]) -> Channel:
-        channel = self._idle_channel(queue, prefetch)
+    def subscribe(self, queue: str, prefetch: int, arguments: dict[str, Any]) -> Channel | None:
+        if not (channel := self._idle_channel(queue, prefetch)):
+            return None
         channel.tap = channel.starting = f"potatoq.{next(self._tags)}"
         self.link.send(
             channel.number, Basic.Consume, "BssbbbbF", 0, queue, channel.tap, *[False] * 4, arguments
@@ -95,18 +117,21 @@ class Channels:
         channel.awaited += 1
         self._forget_tap(channel)
 
-    def fetch(self, queue: str, count: int, on_fetched: Callable[[Channel, list[Frame]], None]) -> None:
-        """Ask for up to `count` messages, but for no more than the queue last had: each miss costs."""
-        channel, count = self._idle_channel(queue), min(count, self._backlogs.get(queue, 0) + 1)
+    def fetch(self, queue: str, count: int, on_fetched: Callable[[Channel, list[Frame]], None]) -> bool:
+        """Ask for up to `count` messages. False means that no channel is to be had just now."""
+        if not (channel := self._idle_channel(queue)):
+            return False
+        count = min(count, self._backlogs.get(queue, 0) + 1)  # each miss costs
         channel.awaited, channel.on_fetched = channel.awaited + count, on_fetched
         self.link.send(channel.number, Basic.Get, "Bsb", 0, queue, False, times=count)
+        return True
 
     def ack(self, channel: Channel, tag: int) -> None:
         """Note an ack. It is sent after `balance`, which may first have to cancel the tap that it opens."""
         if channel.alive:
             self._acks.setdefault(channel, []).append(tag)
             channel.held -= 1
-            if channel.tap and tag == channel.tapped and channel.source in self._queues:
+            if channel.tap and tag == channel.tapped and channel.source in self.queues:
                 self.open_taps.setdefault(channel.source, []).append(channel)
 
     def send_acks(self) -> None:
@@ -168,7 +193,7 @@ class Channels:
             tag, channel.starting = channel.starting, None
             if not channel.tap:
                 self.link.send(channel.number, Basic.Cancel, "sb", tag, False)
-        elif frame.method == Basic.Cancel:
+        elif frame.method == Basic.Cancel and channel is not self._presence:
             self.troubles[channel.source] = errors.Missing(f"The queue {channel.source!r} was deleted.")
             self._forget_tap(channel)
             self._recycle(channel)
@@ -193,11 +218,10 @@ class Channels:
         if on_fetched:
             on_fetched(channel, frames if channel.alive else [])
 
-    def _tap(self, name: str) -> Channel:
-        channel = self.subscribe(
-            name, 1, topology.NO_CONSUMER_TIMEOUT | (self._queues[name].consumer_arguments or {})
-        )
-        self.open_taps.setdefault(name, []).append(channel)
+    def _tap(self, name: str) -> Channel | None:
+        arguments = topology.NO_CONSUMER_TIMEOUT | (self.queues[name].consumer_arguments or {})
+        if channel := self.subscribe(name, 1, arguments):
+            self.open_taps.setdefault(name, []).append(channel)
         return channel
 
     def _shut(self, channel: Channel) -> None:
@@ -217,14 +241,18 @@ class Channels:
         self._forget_tap(channel)
         self._end_fetch(channel)
 
-    def _idle_channel(self, queue: str, prefetch: int = 1) -> Channel:
+    def _idle_channel(self, queue: str, prefetch: int = 1) -> Channel | None:
         spare = self._spare[queue]
         while spare:
             channel = spare.popleft()
             if channel.alive and not (channel.held or channel.tap or channel.awaited):
                 return channel
-        if len(self._channels) >= _KEPT_CHANNELS and (shared := self._shared_channel(queue)):
+        if len(self._channels) >= self._kept and (shared := self._shared_channel(queue)):
             return shared
+        has_room = len(self._channels) + _RESERVED_CHANNELS <= self.link.channel_max
+        return self._open(queue, prefetch) if has_room else None
+
+    def _open(self, queue: str, prefetch: int) -> Channel:
         number = next(number for number in itertools.count(MAIN + 1) if number not in self._channels)
         self._channels[number] = channel = Channel(number, queue)
         self.link.send(number, spec.Channel.Open, "s", "")
@@ -243,7 +271,7 @@ class Channels:
     def _recycle(self, channel: Channel) -> None:
         if channel.held or channel.tap or channel.awaited or channel in self._acks:
             return
-        if len(self._channels) > _KEPT_CHANNELS:
+        if len(self._channels) > self._kept:
             self.close(channel)
         else:
             self._spare[channel.source].append(channel)

@@ -25,7 +25,7 @@ from potatoq.brokers.rabbitmq.porter import Porter
 from potatoq.brokers.rabbitmq.pump import Pump
 from potatoq.brokers.rabbitmq.server import PATIENCE
 from potatoq.brokers.rabbitmq.switchboard import Caller, Switchboard
-from potatoq.brokers.values import Delivery, Interruption
+from potatoq.brokers.values import Delivery, Interruption, RateGate
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 # A slot that was just woken fetches its own work, so taps open for an idle one only after this.
 _HESITATION_SECONDS = 0.05
+_PRESENCE_ARGUMENTS = topology.CLASSIC | {"x-expires": 60_000}
 
 
 class RabbitMQConsumer(Consumer):
@@ -45,7 +46,6 @@ class RabbitMQConsumer(Consumer):
         self._pump = Pump(self._board, self._on_request)
         self._connecting = threading.RLock()
         self._queues: dict[str, Queue] = {}
-        self._presences: dict[str, Channel] = {}  # a consumer that gets nothing, by which workers are counted
         self._following: Channel | None = None
 
     def consume(self, queues: Sequence[Queue]) -> None:
@@ -190,7 +190,7 @@ class RabbitMQConsumer(Consumer):
             self._connecting.release()
 
     def _open(self, link: Link) -> None:
-        channels, self._presences = Channels(link, self._on_message), {}
+        channels = Channels(link, self._on_message)
         try:
             self._follow_revokes(channels)
             self._watch(channels, self._queues)
@@ -201,16 +201,16 @@ class RabbitMQConsumer(Consumer):
             self._pump.attach(channels)
 
     def _watch(self, channels: Channels, queues: dict[str, Queue], report_conflicts: bool = False) -> None:
-        for name in self._presences.keys() - queues:
-            channels.close(self._presences.pop(name))
-        for name in [name for name in queues if name not in self._presences]:
+        channels.check_room(len(queues))
+        presences = []
+        for name, queue in queues.items():
             channels.link.deadline = monotonic() + PATIENCE
-            topology.declare(channels.link, queues[name], report_conflicts)
+            if name not in channels.queues:
+                topology.declare(channels.link, queue, report_conflicts)
             with suppress(NodeDown):  # a worker that is not counted still works
-                topology.create_queue(
-                    channels.link, _presence(name), topology.CLASSIC | {"x-expires": 60_000}
-                )
-                self._presences[name] = channels.subscribe(_presence(name), 1, {})
+                topology.create_queue(channels.link, _presence(name), _PRESENCE_ARGUMENTS)
+                presences.append(_presence(name))
+        channels.show_presence(presences)
         channels.watch(queues)
 
     def _mend(self) -> None:
@@ -268,6 +268,11 @@ class RabbitMQConsumer(Consumer):
                 board.look_again(line, seconds)
             case "passed", token, keys if token in board.leases:
                 board.leases[token].permits += keys
+            case "start", key, per_second, refusal:
+                caller.reply(self._broker.permits.start_in_this_worker(RateGate(key, per_second), refusal))
+            case "doubt", token if token in board.leases:
+                board.leases[token].doubt()
+                board.offer(board.give_up([token]))
             case "release", tokens:
                 board.offer(board.give_up(tokens))
                 caller.reply(None)
@@ -305,6 +310,7 @@ class RabbitMQConsumer(Consumer):
 
 
 def _presence(queue: str) -> str:
+    """Return the name of an empty queue whose consumers are the Potatoq workers of this one."""
     return topology.our_name("workers", queue)
 
 

@@ -15,6 +15,10 @@ class NoReplica(BrokerUnavailable):
     """This node has no copy of a stream, or not yet."""
 
 
+class Unconfirmed(BrokerUnavailable):
+    """A message was sent and no answer came, so it may have arrived."""
+
+
 class Locked(BrokerUnavailable):
     """The queue is exclusive to another connection."""
 
@@ -53,6 +57,8 @@ def refusal(code: int, text: str) -> Exception:
         )
     if code == 406 and "message size" in text:
         return Conflict(f"{said} Pass large data by reference, or raise max_message_size on the server.")
+    if code == 406 and "delivery acknowledgement" in text:
+        return Conflict(f"{said} A task ran for longer than consumer_timeout, and is repeated. Raise that.")
     if code == 406 and "replica on the local node" in text:  # as while another worker is creating the stream
         return NoReplica(f"{said} If that lasts, run `rabbitmq-streams add_replica`, or set state_url.")
     if code == 404 and " no queue " not in text and " no exchange " not in text:

@@ -45,6 +45,11 @@ class Held:
     def interrupt(self, cause: Interruption, times: int = 1) -> None:
         self.trip = self.trip._replace(runs=self.trip.runs + times, cause=cause.value)
 
+    def doubt(self) -> None:
+        """A copy may have been published, so a task that must not run twice must not run from this one."""
+        if not self.trip.runs:
+            self.interrupt(Interruption.LEASE_EXPIRED)
+
     def for_lane(self) -> tuple[Any, ...]:
         return self.queue, self.raw, self.claimed_at, *self.trip
 

@@ -72,7 +72,7 @@ class RabbitMQInspection(Inspection):
 
     def hand_back(self, queue: str, limit: int) -> int:
         """Move the throttled messages. Delayed ones reach their queue with no worker of ours."""
-        return self._broker.lines.empty(lambda line: line.queue == queue)
+        return self._broker.lines.empty(lambda line: line.queue == queue, limit)
 
     def celerys_hold_limit(self) -> HoldLimit:
         consequence = "makes RabbitMQ close the channel of a Celery worker that holds it"

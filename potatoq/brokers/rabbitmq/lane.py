@@ -6,21 +6,21 @@ checks its lease, waits for confirms, and acknowledges last. A crash in between 
 
 from __future__ import annotations
 
-import marshal
 import socket
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from potatoq.brokers.contract import Lane
 from potatoq.brokers.rabbitmq import ladder, wire
-from potatoq.brokers.rabbitmq.errors import Nacked
+from potatoq.brokers.rabbitmq.errors import Nacked, Unconfirmed
 from potatoq.brokers.rabbitmq.holdings import delivery_of
 from potatoq.brokers.rabbitmq.lines import Line
 from potatoq.brokers.rabbitmq.publisher import Shipment
-from potatoq.brokers.rabbitmq.pump import framed
+from potatoq.brokers.rabbitmq.pump import framed, unframe
 from potatoq.brokers.rabbitmq.server import PATIENCE
 from potatoq.brokers.values import (
     NOTHING_REVOKED,
@@ -48,8 +48,9 @@ class RabbitMQLane(Lane):
         self._broker, self._descriptor = broker, descriptor
         self._passed: dict[str, list[Gate]] = {}  # by token
         self._sent: set[str] = set()  # the tokens whose messages a repeated turn must not send again
-        self._handed_over: set[str] = set()  # those of them that the supervisor is parking
-        self._revokes = 0
+        self._finished: set[str] = set()  # those that ended well before the turn could say so
+        self._joined: dict[str, Line] = {}  # by the tokens whose messages a repeated admit must not send
+        self._revokes = self._serial = 0
 
     @cached_property
     def _end(self) -> socket.socket:
@@ -70,13 +71,16 @@ class RabbitMQLane(Lane):
             done.append(token)
         if self._passed:
             self._free_permits(done)
-        verdicts, deliveries = self._claim(done, list(tokens))
-        if self._sent:
-            verdicts = [
-                held or token in self._handed_over for token, held in zip(done, verdicts, strict=True)
-            ]
-            self._sent.clear()
-            self._handed_over.clear()
+        verdicts, claimed, revokes, line = self._ask("turn", done, list(tokens), self.queues, True)
+        if self._finished:
+            verdicts = [held or token in self._finished for token, held in zip(done, verdicts, strict=True)]
+        try:
+            deliveries = self._deliveries(tokens, claimed, revokes, line)
+        except Exception:
+            self._finished.update(compress(done, verdicts))
+            raise
+        self._sent.clear()
+        self._finished.clear()
         return verdicts, deliveries
 
     def release(self, tokens: Collection[str]) -> None:
@@ -84,19 +88,23 @@ class RabbitMQLane(Lane):
         self._ask("release", list(tokens))
 
     def admit(self, delivery: Delivery, message: Message, gates: Sequence[Gate]) -> bool:
-        token = delivery.token
+        token, lines = delivery.token, self._broker.lines
         if not self._ask("holds", token):
+            self._joined.pop(token, None)
             return False
-        ahead = [gate for gate in gates if gate not in self._passed.get(token, ())]
-        if not ahead:
-            return True
-        line, length = self._broker.lines.reachable(Line(delivery.queue, tuple(gates)))
-        if not length and self._broker.permits.take(ahead, token):
-            self._passed.setdefault(token, []).extend(ahead)
-            self._tell("passed", token, tuple(gate.key for gate in ahead if type(gate) is ConcurrencyGate))
-            return True
-        self._broker.lines.join(line, wire.copy_of(message, _trip(delivery)))
+        if token not in self._joined:
+            ahead = [gate for gate in gates if gate not in self._passed.get(token, ())]
+            if not ahead:
+                return True
+            line, length = lines.reachable(Line(delivery.queue, tuple(gates)))
+            if not length and self._pass(ahead, token):
+                self._tell("passed", token, tuple(one.key for one in ahead if type(one) is ConcurrencyGate))
+                return True
+            self._join(line, delivery, message)
+        line = self._joined[token]
+        lines.enlist(line)
         self._tell("joined", line.text, line.pause(passed=False))
+        del self._joined[token]
         self.turn([Settlement(delivery)], [])
         return False
 
@@ -105,30 +113,39 @@ class RabbitMQLane(Lane):
             self._end.shutdown(socket.SHUT_RDWR)  # other slots have inherited the descriptor
         self._end.close()
 
-    def _claim(self, done: list[str], tokens: list[str]) -> tuple[list[bool], list[Delivery]]:
-        verdicts, claimed, revokes, line = self._ask("turn", done, tokens, self.queues, True)
+    def _pass(self, gates: Sequence[Gate], token: str) -> bool:
+        if passed := self._broker.permits.take(gates, token, partial(self._ask, "start")):
+            self._passed.setdefault(token, []).extend(gates)
+        return passed
+
+    def _join(self, line: Line, delivery: Delivery, message: Message) -> None:
+        try:
+            self._broker.lines.join(line, wire.copy_of(message, _trip(delivery)))
+        except Unconfirmed:
+            self._tell("doubt", delivery.token)
+        except PublishError as error:
+            raise BrokerUnavailable(f"The task cannot wait in RabbitMQ, so its slot waits. {error}") from None
+        self._joined[delivery.token] = line
+
+    def _deliveries(self, tokens: Sequence[str], claimed: list[Any], revokes: int, line: str) -> list[Delivery]:
         if line:
             claimed, revokes = self._take_from(Line.loads(line), tokens[0])
-        may_be_more = bool(line)
-        while True:
-            deliveries = [delivery_of(token, fields) for token, fields in zip(tokens, claimed, strict=False)]
-            if not (self._drop_void(deliveries) if deliveries else may_be_more):
-                break
-            _, claimed, revokes, _ = self._ask("turn", [], tokens, self.queues, False)
-            may_be_more = False
+        deliveries = list(map(delivery_of, tokens, claimed))
+        while self._drop_void(deliveries) if deliveries else line:
+            _, claimed, revokes, line = self._ask("turn", [], list(tokens), self.queues, False)
+            deliveries = list(map(delivery_of, tokens, claimed))
         if self._broker.log:
             self._vouch_for(self._broker.log, deliveries, revokes)
-        return verdicts, deliveries
+        return deliveries
 
     def _take_from(self, line: Line, token: str) -> tuple[list[Any], int]:
         if not self._broker.lines.length(line):
             self._tell("look again", line.text, None)
             return [], 0
-        passed = self._broker.permits.take(line.gates, token)
+        passed = self._pass(line.gates, token)
         self._tell("look again", line.text, line.pause(passed))
         if not passed:
             return [], 0
-        self._passed[token] = list(line.gates)
         _, claimed, revokes, _ = self._ask("take from", line.text, token)
         if not claimed:
             self._free_permits([token])
@@ -167,6 +184,8 @@ class RabbitMQLane(Lane):
         if isinstance(fate, Park):
             try:
                 self._park(delivery, fate)
+            except Unconfirmed:
+                self._tell("doubt", delivery.token)
             except PublishError as error:
                 self._broker.dead_letters.add_undeliverable(delivery.queue, delivery.raw, error)
         elif isinstance(fate, DeadLetter):
@@ -194,7 +213,7 @@ class RabbitMQLane(Lane):
         if seconds > 0 and len(delivery.raw) < _SMALL_BYTES:
             publisher.declare(shipment)
             if self._ask("park", delivery.token, tuple(packet)):
-                self._handed_over.add(delivery.token)
+                self._finished.add(delivery.token)
                 return
         self._send_follow_ups(shipment)
 
@@ -205,16 +224,19 @@ class RabbitMQLane(Lane):
                 self._broker.permits.free(keys, [token])
 
     def _tell(self, *request: Any) -> None:
-        self._end.sendall(framed(request))
+        self._end.sendall(framed(self._serial, request))
 
     def _ask(self, *request: Any) -> Any:
-        self._end.sendall(framed(request))
-        reply = bytearray()
-        while len(reply) < 4 + int.from_bytes(reply[:4]):
-            if not (piece := self._end.recv(65536)):
-                raise ConnectionResetError("The supervisor has stopped consuming.")
-            reply += piece
-        return marshal.loads(reply[4:])
+        """A slot of a shared pool can be cancelled in here, and then its reply comes before the next."""
+        self._serial += 1
+        self._end.sendall(framed(self._serial, request))
+        buffer = bytearray()
+        while piece := self._end.recv(65536):
+            buffer += piece
+            while first := unframe(buffer):
+                if first[0] == self._serial:
+                    return first[1]
+        raise ConnectionResetError("The supervisor has stopped consuming.")
 
 
 def _trip(delivery: Delivery) -> wire.Trip:

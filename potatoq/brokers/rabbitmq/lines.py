@@ -6,6 +6,7 @@ A slot takes the permits first and the head of the line second, so no message is
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING
 from amqp import spec
 
 from potatoq.brokers.rabbitmq import topology, wire
-from potatoq.brokers.rabbitmq.errors import Conflict, NodeDown
+from potatoq.brokers.rabbitmq.errors import Conflict, Forbidden, NodeDown
 from potatoq.brokers.rabbitmq.link import MAIN, Frame
 from potatoq.brokers.rabbitmq.permits import window_of
 from potatoq.brokers.rabbitmq.publisher import Shipment
@@ -88,6 +89,9 @@ class Lines:
         packet, shipment = wire.packet(message, "", line.name), Shipment()
         shipment.add_for_ours(line.name, _ARGUMENTS, packet.properties, packet.body)
         self._broker.publisher.send(shipment, outlasts_alarms=True)
+
+    def enlist(self, line: Line) -> None:
+        """Let every worker know of a line that was joined."""
         if line not in self._listed:
             # A new value each time, so that whoever saw the line empty cannot unlist it.
             self._broker.state.write(_SPACE, line.text, new_id())
@@ -105,18 +109,19 @@ class Lines:
                 self._retire(line, mark)
         return found
 
-    def empty(self, chosen: Callable[[Line], bool]) -> int:
+    def empty(self, chosen: Callable[[Line], bool], limit: int = sys.maxsize) -> int:
         """Move what waits in these lines to the tail of its own queue, and return how much that was."""
         moved = 0
         for line in filter(chosen, self._all()):
-            goal = moved + self.length(line)  # workers may be putting them back meanwhile
+            goal = min(limit, moved + self.length(line))  # workers may be putting them back meanwhile
             while moved < goal and (count := self._move(line, min(_BATCH, goal - moved))):
                 moved += count
         return moved
 
     def _count(self, line: Line) -> int:
-        with self._broker.server.readers.borrowed() as link:
+        with suppress(Forbidden), self._broker.server.readers.borrowed() as link:
             return topology.ready_in(link, line.name)
+        return 0  # and joining it says why not
 
     def _all(self) -> dict[Line, str]:
         lines = {Line.loads(text): mark for text, mark in self._broker.state.read(_SPACE).items()}

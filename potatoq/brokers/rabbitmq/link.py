@@ -64,6 +64,7 @@ class Link:
         self.socket.setblocking(False)
         self.version = str(connection.server_properties.get("version"))
         self.heartbeat: int = connection.heartbeat
+        self.channel_max: int = connection.channel_max
         self.deadline = math.inf
         self.outlasts_alarms = False  # whether the deadline is suspended while publishers are blocked
         self.blocked = self.closed = False
@@ -141,6 +142,10 @@ class Link:
                 if not self._replies:
                     break
                 self._note_confirm(self._reply(), unconfirmed, nacked, returned)
+        except BrokerUnavailable as error:
+            if self._main_is_open:  # or else it was refused
+                raise errors.Unconfirmed(str(error)) from None
+            raise
         finally:
             pending[:] = [*returned, *nacked, *unconfirmed.values()]
         if returned:

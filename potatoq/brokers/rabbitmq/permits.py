@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from potatoq.brokers.rabbitmq import topology, wire
-from potatoq.brokers.rabbitmq.errors import Nacked, NodeDown
+from potatoq.brokers.rabbitmq.errors import Conflict, Forbidden, Nacked, NodeDown
 from potatoq.brokers.shared_state import Swap
 from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate
 
 if TYPE_CHECKING:
     from potatoq.brokers.rabbitmq.broker import RabbitMQBroker
 
+logger = logging.getLogger("celery.worker.consumer")
+
+LocalStart = Callable[[str, float, str], bool]  # has the supervisor call `start_in_this_worker`
+
+_REFUSAL_SECONDS = 60
 _SHORTEST_WINDOW = 0.02  # RabbitMQ's timers cannot space starts more finely
 _MOST_MADE_UP = 5  # late starts, and no more than half a second's. Or the full rate could not be reached.
 
@@ -32,12 +40,15 @@ class Permits:
         self._broker, self._server = broker, broker.server
         # Longer than RabbitMQ takes to notice a silent worker, so a permit outlasts its message's lease.
         self._seconds = self._server.lease_seconds + 2 * self._server.lease_heartbeat
+        self._refusals: dict[str, tuple[float, str]] = {}  # by key: until when not to ask again, and why
+        self._local_starts: dict[RateGate, deque[float]] = {}
 
-    def take(self, gates: Sequence[Gate], holder: str) -> bool:
+    def take(self, gates: Sequence[Gate], holder: str, start_locally: LocalStart) -> bool:
         """Pass every gate or none. Rates come last, since a start cannot be given back."""
         limits = [gate for gate in gates if isinstance(gate, ConcurrencyGate)]
         rates = [gate for gate in gates if isinstance(gate, RateGate)]
-        if all(self.hold(gate, [holder]) for gate in limits) and all(map(self._start, rates)):
+        has_room = all(self.hold(gate, [holder]) for gate in limits)
+        if has_room and all(self._start(gate, start_locally) for gate in rates):
             return True
         self.free([gate.key for gate in limits], [holder])
         return False
@@ -60,6 +71,16 @@ class Permits:
                 key, lambda held, _: {name: end for name, end in held.items() if name not in holders}
             )
 
+    def start_in_this_worker(self, gate: RateGate, refusal: str) -> bool:
+        """Count a start in the supervisor's memory, for a rate that RabbitMQ will not keep."""
+        (starts, seconds), now = window_of(gate), monotonic()
+        if gate not in self._local_starts:
+            logger.warning("The limit %r holds for each worker, and not for all together. %s", gate.key, refusal)
+        recent = self._local_starts.setdefault(gate, deque([-math.inf] * starts, starts))
+        if passed := now - recent[0] >= seconds:
+            recent.append(now)
+        return passed
+
     def _change(self, key: str, change: Callable[[dict[str, float], float], dict[str, float] | None]) -> bool:
         state, space = self._broker.state, f"permits.1:{key}"
         while True:
@@ -71,11 +92,21 @@ class Permits:
             if state.swap(space, [Swap("holders", text, json.dumps(changed) if changed else None)])[0]:
                 return True
 
-    def _start(self, gate: RateGate, spare: int = 0) -> bool:
+    def _start(self, gate: RateGate, start_locally: LocalStart) -> bool:
+        if self._refusals.get(gate.key, (0, ""))[0] < monotonic():
+            try:
+                return self._start_globally(gate)
+            except (Conflict, Forbidden) as refusal:  # such as a virtual host at its limit of queues
+                if not self._broker.config.amqp.rates_may_be_per_worker:
+                    raise
+                self._refusals[gate.key] = monotonic() + _REFUSAL_SECONDS, str(refusal)
+        return start_locally(gate.key, gate.per_second, self._refusals[gate.key][1])
+
+    def _start_globally(self, gate: RateGate, spare: int = 0) -> bool:
         try:
             return self._start_in(topology.our_name("rate", gate.key, gate.per_second, spare), gate)
         except NodeDown:
-            return self._start(gate, spare + 1)  # every worker moves on to the same queue
+            return self._start_globally(gate, spare + 1)  # every worker moves on to the same queue
 
     def _start_in(self, name: str, gate: RateGate) -> bool:
         """Each start is a message that stays for one window, in a queue that takes only so many."""

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from potatoq.brokers.rabbitmq import wire
+from potatoq.brokers.rabbitmq.errors import Unconfirmed
 from potatoq.brokers.rabbitmq.holdings import Held
 from potatoq.brokers.rabbitmq.publisher import Publisher, Shipment
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
@@ -68,6 +69,8 @@ class Porter:
             logger.warning(
                 "Cannot put a message of %r back, so this worker keeps it: %s", jobs[0][0].queue, error
             )
+            for held, _ in jobs if isinstance(error, Unconfirmed) else ():
+                held.doubt()
         for held, _ in jobs:
             self._on_done(held, confirmed)
 

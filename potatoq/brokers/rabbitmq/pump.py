@@ -20,10 +20,20 @@ _TICK_SECONDS = 0.1
 _EVENTS = {False: select.POLLIN, True: select.POLLIN | select.POLLOUT}  # by whether there is more to write
 
 
-def framed(value: Any) -> bytes:
-    """Both ends are one program, so the format needs no version."""
-    data = marshal.dumps(value)
+def framed(serial: int, value: Any) -> bytes:
+    """A reply bears the serial of its request. Both ends are one program, so the format needs no version."""
+    data = marshal.dumps((serial, value))
     return len(data).to_bytes(4) + data
+
+
+def unframe(buffer: bytearray) -> tuple[int, Any] | None:
+    """Take the first serial and value out of a buffer, if they have arrived whole."""
+    end = 4 + int.from_bytes(buffer[:4])
+    if len(buffer) < end:
+        return None
+    first: tuple[int, Any] = marshal.loads(buffer[4:end])
+    del buffer[:end]
+    return first
 
 
 class Bell:
@@ -52,18 +62,16 @@ class _Wire:
         end.setblocking(False)
         self.end, self._poll = end, poll
         self.caller = Caller(self._reply, Rotation(()))
-        self._in, self._out = bytearray(), bytearray()
+        self._in, self._out, self._serial = bytearray(), bytearray(), 0
 
-    def requests(self) -> Iterator[Any]:
+    def serve(self, on_request: Callable[[Caller, Any], None]) -> None:
         data = self.end.recv(65536)
         if not data:
             raise ConnectionResetError
-        buffer = self._in
-        buffer += data
-        while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
-            request = marshal.loads(buffer[4:end])
-            del buffer[:end]
-            yield request
+        self._in += data
+        while self._in and (first := unframe(self._in)):
+            self._serial, request = first
+            on_request(self.caller, request)
 
     def flush(self) -> None:
         try:
@@ -75,7 +83,7 @@ class _Wire:
         self._poll.modify(self.end, _EVENTS[bool(self._out)])
 
     def _reply(self, value: Any) -> None:
-        self._out += framed(value)
+        self._out += framed(self._serial, value)
         self.flush()
 
 
@@ -193,8 +201,7 @@ class Pump:
 
     def _serve(self, wire: _Wire) -> None:
         try:
-            for request in wire.requests():
-                self._on_request(wire.caller, request)
+            wire.serve(self._on_request)
         except BlockingIOError:
             pass
         except ConnectionError:

@@ -100,9 +100,7 @@ class Switchboard:
                     self._lease(token, held)
             self._answer(turn)
 
-        if self.channels:
-            self.channels.fetch(line.name, 1, on_fetched)
-        else:
+        if not (self.channels and self.channels.fetch(line.name, 1, on_fetched)):
             self._answer(turn)
 
     def finish(self, token: str) -> bool:
@@ -253,8 +251,9 @@ class Switchboard:
         for queue in untried if channels else ():
             assert channels
             # An open tap shows that its queue is empty.
-            if queue in self.queues and queue not in channels.open_taps and queue not in channels.troubles:
-                channels.fetch(queue, len(turn.tokens), partial(self._on_fetched, turn, untried))
+            if queue not in self.queues or queue in channels.open_taps or queue in channels.troubles:
+                continue
+            if channels.fetch(queue, len(turn.tokens), partial(self._on_fetched, turn, untried)):
                 return
         self._hungry.add(turn.caller)
         self._answer(turn)
