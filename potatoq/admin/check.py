@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potatoq.admin.payloads import task_name
-from potatoq.app.conf_problems import Trouble
+from potatoq.app.settings.problems import Trouble
 from potatoq.app.task import Task
 from potatoq.beat.scheduler import Scheduler
 from potatoq.brokers.shared_state import Swap

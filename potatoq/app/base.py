@@ -15,11 +15,12 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, Never, ParamSpec, Self, TypeVar, overload
 
 from potatoq import current
-from potatoq.app import connections, registry, shared
-from potatoq.app.conf import Settings
+from potatoq.app import connections
 from potatoq.app.connections import KombuAccess
-from potatoq.app.defaults import POTATOQ, Defaults
-from potatoq.app.registry import TaskRegistry
+from potatoq.app.defining import registry, shared
+from potatoq.app.defining.registry import TaskRegistry
+from potatoq.app.settings.conf import Settings
+from potatoq.app.settings.defaults import POTATOQ, Defaults
 from potatoq.exceptions import AlwaysEagerIgnored, ImproperlyConfigured
 from potatoq.protocol.ids import new_id
 from potatoq.utils.dispatch import Signal

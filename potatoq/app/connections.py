@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from potatoq.app.priority import AMQP_SCHEMES
 from potatoq.app.queues import Queues
 from potatoq.brokers.values import AmqpOptions, BrokerConfig, DeadLetterLimits, ListenerQueues
 from potatoq.exceptions import ImproperlyConfigured
@@ -17,9 +16,10 @@ from potatoq.utils.functional import maybe_list
 if TYPE_CHECKING:
     from kombu import Connection
 
-    from potatoq.app.conf import Settings
-    from potatoq.app.defaults import Defaults
+    from potatoq.app.settings.conf import Settings
+    from potatoq.app.settings.defaults import Defaults
 
+AMQP_SCHEMES = ("amqp", "pyamqp", "librabbitmq")
 _SQL_SCHEMES = ("sqlite://", "postgres://", "postgresql://")  # for which Kombu has no transport
 # Kombu's arguments, and the settings that supply the parts that a URL leaves out.
 _URL_PARTS = {

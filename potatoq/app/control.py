@@ -15,7 +15,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 
 from potatoq import current
 from potatoq.app import revokes
-from potatoq.app.policies import rate_gate_key
+from potatoq.app.running.policies import rate_gate_key
 from potatoq.brokers.broadcast import Listener, Topic
 from potatoq.brokers.shared_state import RATE_LIMITS
 from potatoq.exceptions import DuplicateNodenameWarning

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from potatoq import signals
-from potatoq.app.conf import as_mapping
+from potatoq.app.settings.conf import as_mapping
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.utils.functional import maybe_list
 from potatoq.utils.imports import cwd_in_path, import_from_cwd, import_if_present, symbol_by_name

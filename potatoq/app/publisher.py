@@ -11,10 +11,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potatoq import current, signals
-from potatoq.app import policies, timing, transactions
-from potatoq.app.call_checks import checked_arguments, checked_links, warn_if_misspelt
-from potatoq.app.options import read_option, report_no_effect
-from potatoq.app.priority import checked_rank, nearest_step
+from potatoq.app import transactions
+from potatoq.app.call_options import (
+    checked_arguments,
+    checked_links,
+    checked_rank,
+    expiry,
+    moment_after,
+    moment_at,
+    nearest_step,
+    warn_if_misspelt,
+)
+from potatoq.app.defining.options import read_option, report_no_effect
+from potatoq.app.running import policies
 from potatoq.brokers import open_broker
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import Outgoing, Route
@@ -217,7 +226,7 @@ class Publisher:
         if not (countdown or eta):
             return None
         headers["eta"], due = (
-            timing.after(self.app, "countdown", countdown) if countdown else timing.at(self.app, "eta", eta)
+            moment_after(self.app, "countdown", countdown) if countdown else moment_at(self.app, "eta", eta)
         )
         return due if due > time.time() else None
 
@@ -235,7 +244,7 @@ class Publisher:
             "priority": self._priority(headers, options),
         }
         if "expires" in options:
-            headers["expires"], moment = timing.expiry(self.app, options.pop("expires"))
+            headers["expires"], moment = expiry(self.app, options.pop("expires"))
             properties["expiration"] = str(max(0, round((moment - time.time()) * 1000)))
         return properties
 

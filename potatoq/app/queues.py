@@ -11,7 +11,7 @@ from potatoq.exceptions import ImproperlyConfigured, QueueNotFound
 from potatoq.utils.functional import maybe_list
 
 if TYPE_CHECKING:
-    from potatoq.app.conf import Settings
+    from potatoq.app.settings.conf import Settings
 
 
 class Queues(dict[str, Queue]):

@@ -7,7 +7,7 @@ from importlib.metadata import distributions
 from typing import TYPE_CHECKING
 
 from potatoq import __version__
-from potatoq.app.settings import SETTINGS
+from potatoq.app.settings.table import SETTINGS
 from potatoq.utils.printable import mask_passwords
 
 if TYPE_CHECKING:

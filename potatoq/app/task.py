@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn
 
 from potatoq import current
 from potatoq.app import annotations as task_annotations
-from potatoq.app import arguments, eager, policies, retries, transactions
-from potatoq.app.call_checks import checked_arguments
-from potatoq.app.conf import UNSET
-from potatoq.app.context import Context as Context
-from potatoq.app.request_stack import RequestStack
-from potatoq.app.time_limits import TimeLimits
+from potatoq.app import transactions
+from potatoq.app.call_options import checked_arguments
+from potatoq.app.defining import arguments
+from potatoq.app.running import eager, policies, retries
+from potatoq.app.running.context import Context as Context
+from potatoq.app.running.context import RequestStack
+from potatoq.app.running.time_limits import TimeLimits
+from potatoq.app.settings.conf import UNSET
 from potatoq.exceptions import Ignore, MaxRetriesExceededError, OperationalError, Retry
 from potatoq.result import AsyncResult as Result
 from potatoq.result import EagerResult, denied_join_result

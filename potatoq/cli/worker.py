@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from potatoq import signals
 from potatoq.app.base import Potatoq
-from potatoq.app.settings import SETTINGS
+from potatoq.app.settings.table import SETTINGS
 from potatoq.cli.daemon import Daemon, daemon_options, daemonized
 from potatoq.cli.find_app import import_failure
 from potatoq.cli.invocation import Invocation

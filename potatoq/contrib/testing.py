@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from potatoq import current, signals
-from potatoq.app.options import seconds
+from potatoq.app.defining.options import seconds
 from potatoq.brokers.sql.sqlite import discard_in_memory
 from potatoq.brokers.values import DeadLetter, Delivery
 from potatoq.protocol.ids import new_id

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from potatoq.app.conf_names import spellings
-from potatoq.app.settings import SETTINGS
+from potatoq.app.settings.names import spellings
+from potatoq.app.settings.table import SETTINGS
 from potatoq.doctor.values import NOWHERE, Entry, Place, Table, Undecided, Unknown
 
 # Where real Celery's default is not the one in the table of settings.

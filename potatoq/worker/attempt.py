@@ -12,7 +12,7 @@ from potatoq.worker.outages import OUTAGES, Backoff, Errors
 from potatoq.worker.outcomes import Cancelled
 
 if TYPE_CHECKING:
-    from potatoq.app.context import Context
+    from potatoq.app.running.context import Context
     from potatoq.app.task import Task
     from potatoq.brokers.values import Delivery
     from potatoq.protocol.message import Message

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from kombu.serialization import registry
 
 from potatoq import __version__
-from potatoq.app.conf_problems import Problem, Trouble
-from potatoq.app.context import Context
+from potatoq.app.running.context import Context
+from potatoq.app.settings.problems import Problem, Trouble
 from potatoq.app.task import Task
 from potatoq.utils.functional import maybe_list
 from potatoq.utils.printable import inert, mask_passwords

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from potatoq.app.policies import rate_gate_key
+from potatoq.app.running.policies import rate_gate_key
 from potatoq.brokers.grace import Grace
 from potatoq.brokers.shared_state import PAUSED_QUEUES, RATE_LIMITS
 from potatoq.worker.outages import OUTAGES, Backoff

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from potatoq.utils.imports import symbol_by_name
 
 if TYPE_CHECKING:
-    from potatoq.app.context import Context
+    from potatoq.app.running.context import Context
     from potatoq.worker.supervisor import Supervisor
 
 # Makes one run, from `task_prerun` to `task_postrun`, by calling its last argument once.

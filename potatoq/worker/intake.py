@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kombu.exceptions import ContentDisallowed
 
 from potatoq import current, signals, states
-from potatoq.app.context import Context
+from potatoq.app.running.context import Context
 from potatoq.app.task import Task
 from potatoq.brokers.values import NOTHING_REVOKED, Delivery, Interruption, Park, Settlement
 from potatoq.exceptions import (

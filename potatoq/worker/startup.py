@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from potatoq import signals
-from potatoq.app.context import Context
+from potatoq.app.running.context import Context
 from potatoq.app.task import Task
 from potatoq.brokers.contract import Capability
 from potatoq.exceptions import BackendError, BrokerUnavailable, ImproperlyConfigured

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 
 from potatoq import Potatoq, Task, current_app, current_task, shared_task, signals
-from potatoq.app.conf_problems import SettingWarning
-from potatoq.app.registry import DuplicateTaskNameWarning
+from potatoq.app.defining.registry import DuplicateTaskNameWarning
+from potatoq.app.settings.problems import SettingWarning
 from potatoq.exceptions import AlreadyRegistered, ImproperlyConfigured, NotRegistered
 from tests.app.messages import request_for, run, sent
 from tests.support.wait import until

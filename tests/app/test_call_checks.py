@@ -1,6 +1,6 @@
 import pytest
 
-from potatoq.app.conf_problems import SettingWarning
+from potatoq.app.settings.problems import SettingWarning
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 
 from potatoq import Potatoq
-from potatoq.app import conf_names
-from potatoq.app.conf_problems import SettingWarning, Trouble
-from potatoq.app.settings import SETTINGS, Fate
-from potatoq.app.settings_page import page
+from potatoq.app.settings import names
+from potatoq.app.settings.page import page
+from potatoq.app.settings.problems import SettingWarning, Trouble
+from potatoq.app.settings.table import SETTINGS, Fate
 from potatoq.exceptions import ImproperlyConfigured
 from tests.support.apps import CeleryDefaults
 
@@ -54,7 +54,7 @@ def test_every_default_is_of_its_settings_type():
 
 
 def test_the_table_and_the_package_import_nothing_heavy(processes):
-    loaded = processes.python("import sys, potatoq.app.settings; print(*sys.modules)").split()
+    loaded = processes.python("import sys, potatoq.app.settings.table; print(*sys.modules)").split()
     assert {"kombu", "redis", "pydantic", "click", "potatoq.app.base"}.isdisjoint(loaded)
 
 
@@ -111,7 +111,7 @@ def test_the_last_write_wins_however_it_is_spelt(app):
 
 @pytest.mark.parametrize(("installed", "obeyed"), [("5.3.6", False), ("5.6.3", False), ("5.7.0", True)])
 def test_an_old_name_under_a_namespace_is_read_as_the_installed_celery_reads_it(installed, obeyed, request):
-    for cached in (conf_names.spellings, conf_names.reads_old_names_under_a_namespace):
+    for cached in (names.spellings, names.reads_old_names_under_a_namespace):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)
     with (

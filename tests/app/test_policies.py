@@ -2,8 +2,8 @@ from datetime import timedelta
 
 import pytest
 
-from potatoq.app.conf_problems import SettingWarning
-from potatoq.app.context import Context
+from potatoq.app.running.context import Context
+from potatoq.app.settings.problems import SettingWarning
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.worker.embedded import EmbeddedWorker
 from potatoq.worker.options import WorkerOptions

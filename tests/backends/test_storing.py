@@ -8,7 +8,7 @@ import pytest
 from kombu.exceptions import ContentDisallowed, EncodeError
 
 from potatoq import Potatoq, current
-from potatoq.app.context import Context
+from potatoq.app.running.context import Context
 from potatoq.backends.redis import RedisBackend
 from potatoq.brokers.outbox import Outbox
 from potatoq.brokers.values import Settlement

@@ -3,7 +3,7 @@
 import pytest
 
 from potatoq import chord
-from potatoq.app.context import Context
+from potatoq.app.running.context import Context
 from potatoq.brokers.outbox import Outbox
 from potatoq.canvas import continuation
 from potatoq.exceptions import BackendError

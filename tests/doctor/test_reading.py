@@ -3,7 +3,7 @@
 
 import pytest
 
-from potatoq.app import conf_names
+from potatoq.app.settings import names
 
 DJANGO = {
     "proj/__init__.py": "",
@@ -143,9 +143,9 @@ def test_a_flask_url_that_is_also_passed_to_the_constructor_is_no_error(doctor):
 def test_an_old_name_under_a_namespace_is_read_as_the_installed_celery_reads_it(
     doctor, monkeypatch, request, obeys, severity
 ):
-    monkeypatch.setattr(conf_names, "reads_old_names_under_a_namespace", lambda: obeys)
-    conf_names.spellings.cache_clear()
-    request.addfinalizer(conf_names.spellings.cache_clear)
+    monkeypatch.setattr(names, "reads_old_names_under_a_namespace", lambda: obeys)
+    names.spellings.cache_clear()
+    request.addfinalizer(names.spellings.cache_clear)
     doctor.write(django("CELERY_ACKS_LATE = True"))
     assert [finding["severity"] for finding in doctor.findings("ignored-setting")] == [severity]
     assert bool(doctor.findings("early-ack")) is not obeys

@@ -7,7 +7,7 @@ import pytest
 from celery import Celery
 from celery.app.defaults import DEFAULTS
 
-from potatoq.app.settings import SETTINGS, Fate
+from potatoq.app.settings.table import SETTINGS, Fate
 from potatoq.doctor.facts import CELERY_DEFAULTS
 from potatoq.doctor.rules import RULES
 from tests.doctor.proofs import PROOFS

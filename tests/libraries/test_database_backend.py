@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 from kombu.exceptions import ContentDisallowed
 
-from potatoq.app.context import Context
+from potatoq.app.running.context import Context
 from potatoq.exceptions import BackendError, ImproperlyConfigured
 from tests.support.apps import CeleryDefaults
 

@@ -21,8 +21,8 @@ from django.utils.json import normalize_json
 from django.utils.module_loading import import_string
 
 from potatoq import current, states
-from potatoq.app.priority import nearest_step
-from potatoq.app.shared import shared_task
+from potatoq.app.call_options import nearest_step
+from potatoq.app.defining.shared import shared_task
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.protocol.ids import new_id
 from potatoq.protocol.message import RANK_HEADER

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from potatoq.app.conf_names import canonical
-from potatoq.app.settings import OLD_NAMES, SETTINGS
+from potatoq.app.settings.names import canonical
+from potatoq.app.settings.table import OLD_NAMES, SETTINGS
 from potatoq.doctor.facts import Support, System
 from potatoq.doctor.reading.calls import configures
 from potatoq.doctor.reading.files import module_name

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kombu import Queue
 
-from potatoq.app.conf import UNSET
+from potatoq.app.settings.conf import UNSET
 from potatoq.app.task import Task as BaseTask
 from potatoq.doctor.facts import System, Task
 from potatoq.doctor.reading.expressions import SCALARS

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from potatoq.app.refusals import REFUSED_COMMANDS, refusal_of
-from potatoq.app.settings import INERT_TRANSPORT_OPTIONS, SETTINGS, Fate
+from potatoq.app.settings.table import INERT_TRANSPORT_OPTIONS, SETTINGS, Fate
 from potatoq.backends import BACKEND_ALIASES
 from potatoq.brokers import DRIVERS
 from potatoq.doctor.facts import CELERY_DEFAULTS, Command, Import, System, Task, scheme_of

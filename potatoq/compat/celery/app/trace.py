@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from potatoq import states
-from potatoq.app import eager
-from potatoq.app.context import Context
+from potatoq.app.running import eager
+from potatoq.app.running.context import Context
 from potatoq.app.task import Task
 from potatoq.protocol.failures import ExceptionInfo
 from potatoq.worker import hooks

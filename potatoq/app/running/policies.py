@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from potatoq.app import arguments
-from potatoq.app.options import read_option, seconds
+from potatoq.app.defining import arguments
+from potatoq.app.defining.options import read_option, seconds
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate, UniqueKey
 from potatoq.utils.rates import per_second

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from potatoq import current, signals, states
-from potatoq.app.context import Context
+from potatoq.app.running.context import Context
 from potatoq.exceptions import Ignore, Reject, Retry
 from potatoq.protocol.failures import ExceptionInfo
 from potatoq.protocol.ids import new_id

@@ -6,13 +6,13 @@ from functools import wraps
 from random import uniform
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from potatoq.app import arguments
-from potatoq.app.conf import UNSET
+from potatoq.app.defining import arguments
+from potatoq.app.settings.conf import UNSET
 from potatoq.exceptions import Ignore, Reject, Retry
 from potatoq.protocol.message import RANK_HEADER
 
 if TYPE_CHECKING:
-    from potatoq.app.context import Context
+    from potatoq.app.running.context import Context
     from potatoq.app.task import Task
 
 

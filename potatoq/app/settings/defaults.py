@@ -1,4 +1,4 @@
-"""The behaviours in which `Potatoq(...)` and `Celery(...)` differ. `settings.py` has the settings that do."""
+"""The behaviours in which `Potatoq(...)` and `Celery(...)` differ. `table.py` has the settings that do."""
 
 from typing import NamedTuple
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import deepcopy
 from typing import Any
 
-from potatoq.app import conf_problems
-from potatoq.app.conf_names import canonical, spellings
-from potatoq.app.conf_problems import Problem, SettingWarning, Trouble
-from potatoq.app.settings import SETTINGS, Setting
+from potatoq.app.settings import problems
+from potatoq.app.settings.names import canonical, spellings
+from potatoq.app.settings.problems import Problem, SettingWarning, Trouble
+from potatoq.app.settings.table import SETTINGS, Setting
 from potatoq.exceptions import ImproperlyConfigured
 
 UNSET: Any = object()
@@ -246,11 +246,11 @@ class Settings(MutableMapping[str, Any]):
 
     def problems(self) -> list[Problem]:
         """Return what is misspelt, outdated, unknown, without effect or refused."""
-        return [*conf_problems.of_keys(self.written(), self), *conf_problems.of_values(self)]
+        return [*problems.of_keys(self.written(), self), *problems.of_values(self)]
 
     def refuse_unsupported(self) -> None:
         """Raise if a worker cannot do what the settings ask for."""
-        refused = [p.message for p in conf_problems.of_values(self) if p.trouble is Trouble.REFUSED]
+        refused = [p.message for p in problems.of_values(self) if p.trouble is Trouble.REFUSED]
         if refused:
             raise ImproperlyConfigured(" ".join(refused))
 
@@ -274,12 +274,12 @@ class Settings(MutableMapping[str, Any]):
             key: value
             for layer in reversed(layers)
             for key in layer
-            if conf_problems.is_addressed_to_us(key, self.namespace)
-            and (conf_problems.is_data(value := layer[key]) or key in SETTINGS)
+            if problems.is_addressed_to_us(key, self.namespace)
+            and (problems.is_data(value := layer[key]) or key in SETTINGS)
         }
 
     def _warn_of_mistakes(self, written: Mapping[str, Any]) -> None:
-        for problem in conf_problems.of_keys(written, self):
+        for problem in problems.of_keys(written, self):
             if problem.warned and problem.key not in self._warned:
                 self._warned.add(problem.key)
                 warnings.warn(problem.message, SettingWarning, stacklevel=3)

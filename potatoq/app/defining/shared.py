@@ -19,7 +19,7 @@ from typing import (
 from weakref import WeakSet
 
 from potatoq import current
-from potatoq.app.options import check_given
+from potatoq.app.defining.options import check_given
 from potatoq.utils.proxy import Proxy
 
 if TYPE_CHECKING:

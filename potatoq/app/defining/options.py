@@ -10,10 +10,10 @@ from functools import cache
 from inspect import getattr_static
 from typing import TYPE_CHECKING, Any
 
-from potatoq.app import arguments
-from potatoq.app.conf_problems import SettingWarning
-from potatoq.app.setting_types import COUNT, NUMBER, RATE, SECONDS, Kind, one_of
-from potatoq.app.settings import SETTINGS
+from potatoq.app.defining import arguments
+from potatoq.app.settings.kinds import COUNT, NUMBER, RATE, SECONDS, Kind, one_of
+from potatoq.app.settings.problems import SettingWarning
+from potatoq.app.settings.table import SETTINGS
 from potatoq.exceptions import ImproperlyConfigured
 
 if TYPE_CHECKING:

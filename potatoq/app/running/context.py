@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from potatoq import current
 from potatoq.protocol.message import SENT_HEADER
 
 if TYPE_CHECKING:
@@ -159,3 +160,33 @@ class Context:
 
 
 _STANDARD = frozenset({*vars(Context), "lang", "compression", "redelivered", SENT_HEADER})
+
+
+class RequestStack:
+    """One task's view of `current.frame`."""
+
+    __slots__ = ("_task",)
+
+    def __init__(self, task: object) -> None:
+        self._task = task
+
+    @property
+    def top(self) -> Context | None:
+        frame = current.frame.get()
+        while frame and frame[0] is not self._task:
+            frame = frame[2]
+        return frame[1] if frame else None
+
+    def push(self, request: Context) -> None:
+        current.frame.set((self._task, request, current.frame.get()))
+
+    def pop(self) -> Context | None:
+        request = self.top
+        current.frame.set(self._without_top(current.frame.get()))
+        return request
+
+    def _without_top(self, frame: current.Frame | None) -> current.Frame | None:
+        if frame is None:
+            return None
+        task, request, below = frame
+        return below if task is self._task else (task, request, self._without_top(below))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from potatoq.app.conf import UNSET
+from potatoq.app.settings.conf import UNSET
 
 if TYPE_CHECKING:
-    from potatoq.app.context import Context
+    from potatoq.app.running.context import Context
     from potatoq.app.task import Task
 
 GRACE_SECONDS = 30  # between a soft limit and a hard one, when only one of them is given

@@ -9,7 +9,7 @@ from datetime import timedelta
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from potatoq.app.setting_types import (
+from potatoq.app.settings.kinds import (
     ANY,
     BOOL,
     COUNT,

@@ -9,8 +9,8 @@ from contextlib import suppress
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any
 
-from potatoq.app import retries
-from potatoq.app.options import check_options, warn_of_misspelt
+from potatoq.app.defining.options import check_options, warn_of_misspelt
+from potatoq.app.running import retries
 from potatoq.exceptions import AlreadyRegistered, CeleryWarning, ImproperlyConfigured, NotRegistered
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def _attributes(
     if iscoroutinefunction(function):
         body, options["_is_async"] = _completing(function, name), True
     if options.pop("pydantic", False):
-        from potatoq.app.pydantic_tasks import Models
+        from potatoq.app.defining.pydantic_tasks import Models
 
         context = {
             **(options.pop("pydantic_context", None) or {}),

@@ -7,13 +7,13 @@ from enum import StrEnum
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from potatoq.app.conf_names import canonical, prefix_of, spellings
-from potatoq.app.settings import INERT_TRANSPORT_OPTIONS, OLD_NAMES, SETTINGS, Fate
+from potatoq.app.settings.names import canonical, prefix_of, spellings
+from potatoq.app.settings.table import INERT_TRANSPORT_OPTIONS, OLD_NAMES, SETTINGS, Fate
 from potatoq.exceptions import CeleryWarning
 from potatoq.utils.functional import maybe_list
 
 if TYPE_CHECKING:
-    from potatoq.app.conf import Settings
+    from potatoq.app.settings.conf import Settings
 
 _SECTIONS = ("task", "worker", "result", "broker", "beat")
 

@@ -2,7 +2,7 @@
 
 from functools import cache, lru_cache
 
-from potatoq.app.settings import OLD_NAMES, SETTINGS
+from potatoq.app.settings.table import OLD_NAMES, SETTINGS
 
 
 def prefix_of(namespace: str | None) -> str:

@@ -1,0 +1,1 @@
+"""How a function or a class becomes a task of an app."""

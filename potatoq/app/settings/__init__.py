@@ -1,0 +1,1 @@
+"""The table of settings, and how an app reads its values."""
