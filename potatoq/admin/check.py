@@ -46,7 +46,7 @@ def record_deploy(app: Potatoq) -> None:
 
 def check_code(app: Potatoq, external: Sequence[str] = ()) -> Iterator[Finding]:
     """Check what needs no broker. `external` has globs for the tasks that other apps define."""
-    for name in sorted(app.duplicate_names):
+    for name in sorted(app._registrar.duplicate_names):
         yield Finding("duplicate_name", name, f"Two tasks are named {name!r}. Give one another name=.")
     for problem in app.conf.problems():
         if problem.trouble in (Trouble.MISSPELT, Trouble.REFUSED):

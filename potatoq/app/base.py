@@ -1,4 +1,4 @@
-"""The app: its settings, its tasks, and the broker and backend that they use."""
+"""The app: Celery's API for defining and sending tasks, and the parts that do the work."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping
-from datetime import UTC, datetime, tzinfo
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pkgutil import resolve_name
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, Never, ParamSpec, Self, TypeVar, overload
@@ -18,19 +17,17 @@ from potatoq import current
 from potatoq.app import connections
 from potatoq.app.connections import KombuAccess
 from potatoq.app.defining import registry, shared
+from potatoq.app.defining.registrar import Registrar
 from potatoq.app.defining.registry import TaskRegistry
-from potatoq.app.settings.conf import Settings
-from potatoq.app.settings.defaults import POTATOQ, Defaults
-from potatoq.exceptions import AlwaysEagerIgnored, ImproperlyConfigured
+from potatoq.exceptions import AlwaysEagerIgnored
 from potatoq.protocol.ids import new_id
 from potatoq.utils.dispatch import Signal
 from potatoq.utils.imports import instantiate, symbol_by_name
-from potatoq.utils.proxy import Proxy, unwrap
+from potatoq.utils.proxy import unwrap
 
 if TYPE_CHECKING:
     from potatoq import result as results
     from potatoq.app import task as tasks
-    from potatoq.app.loader import Loader
     from potatoq.app.publisher import Publisher
     from potatoq.app.routes import AMQP
     from potatoq.brokers.contract import Broker
@@ -53,7 +50,6 @@ _DERIVED = {
         "task_signing_keys",
     ),
     "codec": ("accept_content", "task_signing_keys"),
-    "timezone": ("timezone", "enable_utc"),
 }
 _QUEUE_SETTINGS = (
     "task_queue",
@@ -64,19 +60,29 @@ _QUEUE_SETTINGS = (
 )
 
 
+class _FinalizedTasks:
+    """`app.tasks`, until `finalize` has put the whole registry in its place.
+
+    A `cached_property` would show other threads a registry that is still being filled.
+    """
+
+    def __get__(self, app: Potatoq | None, owner: type) -> TaskRegistry:
+        if app is None:
+            return self  # type: ignore[return-value]
+        app.finalize(auto=True)
+        return app._tasks
+
+
 class Potatoq(KombuAccess):
-    defaults: Defaults = POTATOQ
+    """Adds tasks and publishing to the settings (`ConfiguredApp`) and the connections (`KombuAccess`)."""
 
     # A subclass or a keyword can replace each of these with a class or its dotted path.
     amqp_cls: Any = "potatoq.app.routes:AMQP"
     control_cls: Any = "potatoq.app.control:Control"
     events_cls: Any = "potatoq.events:Events"
-    loader_cls: Any = "potatoq.app.loader:Loader"
     log_cls: Any = "potatoq.app.log:Logging"
     registry_cls: Any = TaskRegistry
     task_cls: Any = "potatoq.app.task:Task"
-
-    on_configure: Any = None  # a signal, unless a subclass defines it as a method
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
@@ -102,7 +108,7 @@ class Potatoq(KombuAccess):
         strict_typing: bool = True,
         **settings: Any,
     ) -> None:
-        self.main, self.namespace, self.home = main, namespace, connections.home_of(self)
+        self.main, self.home = main, connections.home_of(self)
         self.autofinalize, self.strict_typing, self.fixups = autofinalize, strict_typing, fixups
         classes = {"amqp": amqp, "events": events, "log": log, "control": control, "task": task_cls}
         classes["loader"] = loader or os.environ.get("CELERY_LOADER")
@@ -110,42 +116,22 @@ class Potatoq(KombuAccess):
         self._tasks: TaskRegistry = (
             tasks if isinstance(tasks, TaskRegistry) else instantiate(self.registry_cls, tasks or {})
         )
-        self._config_source, self._config_is_optional = (
-            config_source,
-            settings.pop("config_source_silent", False),
-        )
+        silent = settings.pop("config_source_silent", False)
         shorthands = {"broker_url": broker, "result_backend": backend, "include": include}
-        settings.update({name: value for name, value in shorthands.items() if value is not None})
-        self.conf = Settings(
-            {**(changes or {}), **{name: value for name, value in settings.items() if value is not None}},
-            like_celery=self.defaults.like_celery,
-            namespace=namespace,
-            read_source=self._read_configuration,
-            on_loaded=self._after_configure,
-            on_change=self._forget_derived,
-        )
-        self._start_empty()
+        given = {name: value for name, value in (*settings.items(), *shorthands.items()) if value is not None}
+        self._set_up_conf({**(changes or {}), **given}, config_source, silent, namespace)
+        self.finalized = False
+        self.steps: defaultdict[str, set[Any]] = defaultdict(set)
+        self.user_options: defaultdict[str, set[Any]] = defaultdict(set)
+        self.on_after_finalize = Signal(name="on_after_finalize")
+        self.on_after_fork = Signal(name="on_after_fork")
+        self._registrar = Registrar(self)
+        self._local = threading.local()
         self._apply_fixups()
         shared.apps.add(self)
         if set_as_current:
             self.set_current()
         self.on_init()
-
-    def _start_empty(self) -> None:
-        self.finalized = False
-        self.duplicate_names: set[str] = set()
-        self.steps: defaultdict[str, set[Any]] = defaultdict(set)
-        self.user_options: defaultdict[str, set[Any]] = defaultdict(set)
-        self._pending: list[Proxy] = []
-        self._lent: list[tuple[Callable[..., Any], dict[str, Any]]] = []  # tasks that other apps get too
-        self._borrowed: set[str] = set()
-        self._after_loading: list[Callable[[], object]] = []
-        self._lock = threading.RLock()
-        self._local = threading.local()
-        self.on_configure = self.on_configure or Signal(name="on_configure")
-        self.on_after_configure = Signal(name="on_after_configure")
-        self.on_after_finalize = Signal(name="on_after_finalize")
-        self.on_after_fork = Signal(name="on_after_fork")
 
     def _apply_fixups(self) -> None:
         # They are kept, since their signal receivers are weak.
@@ -161,77 +147,6 @@ class Potatoq(KombuAccess):
 
     def set_default(self) -> None:
         current.set_default_app(self)
-
-    # Settings
-
-    @property
-    def configured(self) -> bool:
-        return self.conf.loaded
-
-    def config_from_object(
-        self, obj: Any, silent: bool = False, force: bool = False, namespace: str | None = None
-    ) -> None:
-        """Take settings from a module, class or mapping, or its dotted path, at their first use."""
-        needed_now = force or self.configured
-        self._config_source, self._config_is_optional = obj, silent
-        self.namespace = namespace or self.namespace
-        self.conf.reset(self.namespace)
-        if needed_now:
-            self.conf.finalize()
-
-    def config_from_envvar(self, variable_name: str, silent: bool = False, force: bool = False) -> None:
-        if module := os.environ.get(variable_name):
-            self.config_from_object(module, silent=silent, force=force)
-        elif not silent:
-            raise ImproperlyConfigured(
-                f"The environment variable {variable_name} is empty. Name a module of settings in it."
-            )
-
-    def add_defaults(self, fun: Any) -> None:
-        if callable(fun):
-            self._once_configured(lambda: self.conf.add_defaults(fun()))
-        else:
-            self.conf.add_defaults(fun)
-
-    def _once_configured(self, action: Callable[[], object]) -> None:
-        if self.configured:
-            action()
-        else:
-            self._after_loading.append(action)
-
-    def _read_configuration(self) -> Mapping[str, Any]:
-        if isinstance(self.on_configure, Signal):
-            self.on_configure.send(sender=self)
-        else:
-            self.on_configure()
-        source = self.loader.read_configuration() if self._config_source is None else self._config_source
-        return self.loader.import_configuration(source, self._config_is_optional)
-
-    def _after_configure(self) -> None:
-        while self._after_loading:
-            self._after_loading.pop(0)()
-        self.on_after_configure.send(sender=self, source=self.conf)
-
-    def _forget_derived(self, setting: str) -> None:
-        for attribute, prefixes in _DERIVED.items():
-            if str(setting).startswith(prefixes):
-                vars(self).pop(attribute, None)
-        if "amqp" in vars(self) and str(setting).startswith((*_QUEUE_SETTINGS, "task_routes")):
-            self.amqp.flush_routes()
-            if setting != "task_routes":
-                vars(self.amqp).pop("queues", None)
-
-    @cached_property
-    def timezone(self) -> tzinfo:
-        from potatoq.utils.zones import zone_named
-
-        return zone_named(self.conf.timezone or ("UTC" if self.conf.enable_utc else None))
-
-    def uses_utc_timezone(self) -> bool:
-        return self.timezone is UTC
-
-    def now(self) -> datetime:
-        return datetime.now(self.timezone)
 
     # Defining tasks
 
@@ -255,37 +170,14 @@ class Potatoq(KombuAccess):
         """Make a function a task. It is created when first used, so that settings may still change."""
         if function is None:
             return partial(self.task, **options)
-        shared.check_decorated(function, options)
-        lazy, wrap = options.pop("lazy", True), options.pop("filter", None)
-        if options.pop("shared", True):
-            self._lent.append((function, options))
-        task: Any = Proxy(cache(partial(self._task_from_fun, function, **options)))
-        if lazy and not self.finalized:
-            self._pending.append(task)
-        else:
-            task = unwrap(task)
-        return wrap(task) if wrap else task
+        return self._registrar.define(function, options)
 
     def _task_from_fun(self, function: Callable[..., Any], /, **options: Any) -> tasks.Task[..., Any]:
-        self._require_finalizable()
-        self.conf.finalize()  # before the lock: receivers of on_after_configure use tasks too
-        with self._lock:
-            return registry.from_function(self, function, options)
+        return self._registrar.create(function, options)
 
     def register_task(self, task: Any, **options: Any) -> tasks.Task[..., Any]:
         """Add an instance of a task class, or the class itself."""
-        instance: tasks.Task[..., Any] = task() if isinstance(task, type) else unwrap(task)
-        instance.name = instance.name or registry.unnamed(
-            self, type(instance).__name__, type(instance).__module__
-        )
-        taken = type(self.tasks.get(instance.name, instance)) is not type(instance)
-        if taken and instance.name not in self._borrowed:
-            registry.report_duplicate(self, instance.name, "the later one replaces the earlier")
-        vars(instance).update(options)
-        registry.prepare(instance, self)
-        self._borrowed.discard(instance.name)
-        self.tasks[instance.name] = instance
-        return instance
+        return self._registrar.add(task() if isinstance(task, type) else unwrap(task), options)
 
     def gen_task_name(self, name: str, module: str | None) -> str:
         return registry.automatic_name(self.main, name, module)
@@ -305,42 +197,11 @@ class Potatoq(KombuAccess):
         attributes = {attribute: self, "__module__": base.__module__, "__doc__": base.__doc__, **more}
         return type(name or base.__name__, (base,), attributes)
 
-    @cached_property
-    def tasks(self) -> TaskRegistry:
-        self.finalize(auto=True)
-        return self._tasks
+    tasks = _FinalizedTasks()
 
     def finalize(self, auto: bool = False) -> None:
         """Create every task that has been defined so far."""
-        if auto:
-            self._require_finalizable()
-        self.conf.finalize()
-        with self._lock:
-            if self.finalized:
-                return
-            self.finalized = True
-            try:
-                self._create_tasks()
-            except BaseException:
-                self.finalized = False  # or a second attempt would go on without the remaining tasks
-                raise
-            self.on_after_finalize.send(sender=self)
-
-    def _create_tasks(self) -> None:
-        from potatoq.canvas import builtins
-
-        for proxy in self._pending:
-            unwrap(proxy)
-        self._pending.clear()
-        for finalizer in list(shared.finalizers):
-            finalizer(self)
-        builtins.register(self)
-        for function, options in [lent for app in list(shared.apps) if app is not self for lent in app._lent]:
-            registry.borrow(self, function, options)
-
-    def _require_finalizable(self) -> None:
-        if not (self.finalized or self.autofinalize):
-            raise RuntimeError("This app has autofinalize=False. Call app.finalize() before using its tasks.")
+        self._registrar.finalize(auto)
 
     def autodiscover_tasks(
         self, packages: Any = None, related_name: str | None = "tasks", force: bool = False
@@ -348,20 +209,13 @@ class Potatoq(KombuAccess):
         """Import `related_name` from each package, or each Django app, when a worker starts."""
 
         def discover() -> None:
-            names = packages() if callable(packages) else packages or self._packages_of_frameworks()
+            names = packages() if callable(packages) else packages or _django_apps()
             self.loader.autodiscover_tasks(names or (), related_name)
 
         if force:
             discover()
         else:
             self.loader.discoveries.append(discover)
-
-    def _packages_of_frameworks(self) -> Any:
-        return (
-            resolve_name("potatoq.app.django:installed_apps")()
-            if os.environ.get("DJANGO_SETTINGS_MODULE")
-            else ()
-        )
 
     def add_periodic_task(
         self,
@@ -475,9 +329,15 @@ class Potatoq(KombuAccess):
 
     # Parts, each made when it is first used
 
-    @cached_property
-    def loader(self) -> Loader:
-        return instantiate(self.loader_cls, app=self)  # type: ignore[no-any-return]
+    def _forget_derived(self, setting: str) -> None:
+        super()._forget_derived(setting)
+        for attribute, prefixes in _DERIVED.items():
+            if setting.startswith(prefixes):
+                vars(self).pop(attribute, None)
+        if "amqp" in vars(self) and setting.startswith((*_QUEUE_SETTINGS, "task_routes")):
+            self.amqp.flush_routes()
+            if setting != "task_routes":
+                vars(self.amqp).pop("queues", None)
 
     @cached_property
     def amqp(self) -> AMQP:
@@ -567,7 +427,7 @@ class Potatoq(KombuAccess):
         return self.start(argv)
 
     def _after_fork(self) -> None:
-        self._lock, self._local = threading.RLock(), threading.local()
+        self._registrar.lock, self._local = threading.RLock(), threading.local()
         vars(self).pop("oid", None)
         self.on_after_fork.send(sender=self)
 
@@ -600,6 +460,12 @@ class Potatoq(KombuAccess):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.main or '__main__'} at {id(self):#x}>"
+
+
+def _django_apps() -> Any:
+    if not os.environ.get("DJANGO_SETTINGS_MODULE"):
+        return ()
+    return resolve_name("potatoq.app.django:installed_apps")()
 
 
 def _tell_apps_of_fork() -> None:

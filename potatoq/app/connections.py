@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from potatoq.app.queues import Queues
+from potatoq.app.settings.configured import ConfiguredApp
 from potatoq.brokers.values import AmqpOptions, BrokerConfig, DeadLetterLimits, ListenerQueues
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.utils.functional import maybe_list
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from kombu import Connection
 
     from potatoq.app.settings.conf import Settings
-    from potatoq.app.settings.defaults import Defaults
 
 AMQP_SCHEMES = ("amqp", "pyamqp", "librabbitmq")
 _SQL_SCHEMES = ("sqlite://", "postgres://", "postgresql://")  # for which Kombu has no transport
@@ -33,11 +33,9 @@ _STORE_SCHEMES = ("redis://", "rediss://", "redis+", "rediss+", "sentinel://", *
 _REDIS_PARTS = ("db", "username", "password")
 
 
-class KombuAccess:
-    """The part of the app that hands out plain Kombu objects. Potatoq itself uses `app.broker`."""
+class KombuAccess(ConfiguredApp):
+    """The layer of an app that hands out plain Kombu objects. Potatoq itself uses `app.broker`."""
 
-    conf: Settings
-    defaults: Defaults
     home: Path
 
     def connection_for_write(self, url: str | None = None, **options: Any) -> Connection:

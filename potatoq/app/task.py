@@ -1,32 +1,26 @@
-"""The task class, with the attributes, calls and hooks of Celery's."""
+"""The task class, with the calls and hooks of Celery's."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Iterable
 from functools import cache, cached_property, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn
+from typing import TYPE_CHECKING, Any, Generic
 
 from potatoq import current
-from potatoq.app import annotations as task_annotations
 from potatoq.app import transactions
 from potatoq.app.call_options import checked_arguments
 from potatoq.app.defining import arguments
-from potatoq.app.running import eager, policies, retries
+from potatoq.app.defining.declaration import TaskDeclaration
+from potatoq.app.running import eager, retries
 from potatoq.app.running.context import Context as Context
 from potatoq.app.running.context import RequestStack
-from potatoq.app.running.time_limits import TimeLimits
-from potatoq.app.settings.conf import UNSET
 from potatoq.exceptions import Ignore, MaxRetriesExceededError, OperationalError, Retry
 from potatoq.result import AsyncResult as Result
 from potatoq.result import EagerResult, denied_join_result
-from potatoq.utils.functional import maybe_list
 
 if TYPE_CHECKING:
     from typing_extensions import ParamSpec, TypeVar
-
-    from potatoq.app.base import Potatoq
-    from potatoq.brokers.values import Gate, UniqueKey
 
     # With defaults, so that a plain `Task` passes a strict type check.
     P = ParamSpec("P", default=...)
@@ -38,174 +32,24 @@ else:
 
 # The attributes that are options of every call.
 _CALL_OPTIONS = (
-    *(
-        "queue",
-        "routing_key",
-        "exchange",
-        "priority",
-        "expires",
-        "serializer",
-        "delivery_mode",
-        "compression",
-    ),
-    *("time_limit", "soft_time_limit", "enqueue_on_commit"),
+    *("queue", "routing_key", "exchange", "priority", "expires", "time_limit", "soft_time_limit"),
+    *("serializer", "delivery_mode", "compression", "enqueue_on_commit"),
 )
 
 
-class _BoundApp:
-    """`Task.app`, on the class and on its instances."""
+class Task(TaskDeclaration, Generic[P, R]):
+    """What a task does. Its options, such as `max_retries`, are in `TaskDeclaration`."""
 
-    def __get__(self, task: object, owner: type[Task[..., Any]]) -> Potatoq:
-        return owner._get_app()
-
-
-class Task(Generic[P, R]):
     MaxRetriesExceededError = MaxRetriesExceededError
     OperationalError = OperationalError
 
-    app = _BoundApp()
-    name: str = None  # type: ignore[assignment]
-    abstract = True
-    typing: bool | None = None  # check the arguments when the task is published
-    trail = True  # record the tasks that it publishes in `request.children`
-    # Expected exceptions, which are logged with no traceback.
-    throws: type[BaseException] | Iterable[type[BaseException]] = ()
-    send_events = True
-    resultrepr_maxsize = 1024
-    expires: Any = None
-    enqueue_on_commit: bool | None = None
-
-    max_retries: int | None = 3
-    default_retry_delay: float = 180
-    autoretry_for: Iterable[type[BaseException]] = ()
-    dont_autoretry_for: Iterable[type[BaseException]] = ()
-    retry_kwargs: dict[str, Any] | None = None
-    retry_backoff: bool | float | None = None
-    retry_backoff_max: float | None = 600
-    retry_jitter = True
-
-    concurrency_limit: int | None = None
-    concurrency_key: Any = None
-    unique_for: Any = None
-    idempotency_key: Any = None
-
-    # None takes the setting. Only for the time limits does a None that is written out mean "no limit".
-    serializer: Any = None
-    priority: int | None = None
-    rate_limit: str | float | None = None
-    rate_limit_scope: str | None = None
-    time_limit: float | None = None
-    soft_time_limit: float | None = None
-    acks_late: bool | None = None
-    reject_on_worker_lost: bool | None = None
-    acks_on_failure_or_timeout: bool | None = None
-    keep_failed_arguments: bool | None = None
-    ignore_result: bool | None = None
-    track_started: bool | None = None
-    store_eager_result: bool | None = None
-    store_errors_even_if_ignored: bool | None = None
-
-    from_config: ClassVar[tuple[tuple[str, str], ...]] = (
-        ("serializer", "task_serializer"),
-        ("priority", "task_default_priority"),
-        ("rate_limit", "task_default_rate_limit"),
-        ("rate_limit_scope", "task_rate_limit_scope"),
-        ("acks_late", "task_acks_late"),
-        ("reject_on_worker_lost", "task_reject_on_worker_lost"),
-        ("acks_on_failure_or_timeout", "task_acks_on_failure_or_timeout"),
-        ("keep_failed_arguments", "task_keep_failed_arguments"),
-        ("ignore_result", "task_ignore_result"),
-        ("track_started", "task_track_started"),
-        ("store_eager_result", "task_store_eager_result"),
-        ("store_errors_even_if_ignored", "task_store_errors_even_if_ignored"),
-    )
-
-    _app: ClassVar[Potatoq | None] = None
-    _filled: ClassVar[dict[str, Any]]  # what binding took from the settings; each bound class has its own
     _backend: Any = None
     _function: Any = None  # the decorated function
     _takes_self = False
     _is_async = False
     _models: Any = None  # with pydantic=True
     _orig_run: Any
-
-    # Binding to an app
-
-    @classmethod
-    def bind(cls, app: Potatoq) -> Potatoq:
-        first_time = "_filled" not in vars(cls)
-        cls._app = app
-        if first_time:
-            cls._filled = {}
-            cls._fill_from_settings(app)
-            cls.annotate()
-        cls.on_bound(app)
-        return app
-
-    @classmethod
-    def on_bound(cls, app: Potatoq) -> None:
-        """Called when the class has got its app."""
-
-    @classmethod
-    def _get_app(cls) -> Potatoq:
-        if cls._app is None:
-            return current.app()
-        return cls._app
-
-    @classmethod
-    def _bind_if_unregistered(cls) -> None:
-        if "_filled" not in vars(cls):
-            cls.bind(cls._get_app())
-
-    @classmethod
-    def _fill_from_settings(cls, app: Potatoq) -> None:
-        conf = app.conf
-        filled = {name: conf[key] for name, key in cls.from_config if cls._declared(name) in (UNSET, None)}
-        if cls.typing is None:
-            filled["typing"] = app.strict_typing
-        if cls._declared("default_retry_delay") is UNSET:
-            filled["default_retry_delay"] = app.defaults.retry_base
-        for name in ("time_limit", "soft_time_limit"):
-            # The default limit stays out of messages, where it would bind Celery's workers too.
-            if cls._declared(name) is UNSET and conf.is_explicit(f"task_{name}"):
-                filled[name] = conf[f"task_{name}"]
-        for name, value in filled.items():
-            setattr(cls, name, value)
-        cls._filled = filled
-
-    @classmethod
-    def annotate(cls) -> None:
-        for name, value in task_annotations.attributes_for(cls, cls._get_app().conf.task_annotations).items():
-            if name.startswith("@"):
-                cls.add_around(name[1:], value)
-            else:
-                cls._filled.pop(name, None)
-                setattr(cls, name, value)
-
-    @classmethod
-    def add_around(cls, attr: str, around: Callable[[Any], Any]) -> None:
-        setattr(cls, attr, around(getattr(cls, attr)))
-
-    @classmethod
-    def _declared(cls, name: str) -> Any:
-        for base in cls.__mro__:
-            value = vars(base).get(name, UNSET)
-            if (
-                base is not Task
-                and value is not UNSET
-                and value is not vars(base).get("_filled", {}).get(name, UNSET)
-            ):
-                return value
-        return UNSET
-
-    def declared(self, name: str) -> Any:
-        """Return an option as the task's author wrote it, or UNSET if a setting or a default gave it."""
-        return getattr(self, name) if name in vars(self) or self._declared(name) is not UNSET else UNSET
-
-    def declared_or(self, name: str, setting: str) -> Any:
-        """Return the task's own option, or else the setting as it is now, after a worker's flags."""
-        value = self.declared(name)
-        return self.app.conf[setting] if value is UNSET or value is None else value
+    _last_time_limits: tuple[object, tuple[float | None, float | None]] = (None, (None, None))
 
     @property
     def backend(self) -> Any:
@@ -420,13 +264,6 @@ class Task(Generic[P, R]):
             raise ending
         return ending
 
-    def autoretries(self, exc: BaseException) -> bool:
-        return retries.is_automatic(self, exc)
-
-    def retry_after(self, exc: BaseException) -> NoReturn:
-        """Do what `autoretry_for` does for this exception."""
-        retries.retry_automatically(self, exc)
-
     # Workflows
 
     def signature(self, args: Any = None, *more: Any, **options: Any) -> Any:
@@ -489,36 +326,6 @@ class Task(Generic[P, R]):
         with request.publishing():
             sig.delay()
         raise Ignore("Replaced by new task")
-
-    # What a worker asks. It calls these as `Task.name(task)`, since an app written for Celery may have
-    # given its tasks attributes of the same names.
-
-    def time_limits(self, request: Context) -> tuple[float | None, float | None]:
-        """Return the hard and the soft limit of a run."""
-        return self._time_limits.of(request)
-
-    @cached_property
-    def _time_limits(self) -> TimeLimits:
-        return TimeLimits(self)
-
-    @property
-    def at_most_once(self) -> bool:
-        from fnmatch import fnmatchcase
-
-        globs = maybe_list(self.app.conf.task_at_most_once)
-        return not self.acks_late or any(fnmatchcase(self.name, glob) for glob in globs)
-
-    @property
-    def has_policies(self) -> bool:
-        return bool(self.rate_limit or self.concurrency_limit or self.unique_for or self.idempotency_key)
-
-    def gates(self, args: Any, kwargs: Any, rate_override: Any = None, worker_name: str = "") -> list[Gate]:
-        """Return what a run must pass. A `rate_override` of 0 lifts the task's rate limit."""
-        return policies.gates(self, args, kwargs, rate_override, worker_name)
-
-    def unique_key(self, args: Any, kwargs: Any) -> UniqueKey | None:
-        """Return the key that a run must own, or None if its producer has seen to that."""
-        return None if self.request.get(policies.UNIQUE_HEADER) else policies.unique_key(self, args, kwargs)
 
     # Hooks, which run before the message is acknowledged
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from kombu.serialization import registry
 
 from potatoq import __version__
+from potatoq.app.running import policies
 from potatoq.app.running.context import Context
+from potatoq.app.running.time_limits import time_limits
 from potatoq.app.settings.problems import Problem, Trouble
 from potatoq.app.task import Task
 from potatoq.utils.functional import maybe_list
@@ -69,11 +71,15 @@ def _delivery(worker: Supervisor) -> Iterator[str]:
 
 def _changes_from_celery(worker: Supervisor, tasks: list[Task[..., Any]]) -> Iterator[str]:
     conf = worker.app.conf
-    twice = [task for task in tasks if task.declared("acks_late") is not True and not task.at_most_once]
+    twice = [
+        task
+        for task in tasks
+        if task.declared("acks_late") is not True and not policies.is_at_most_once(task)
+    ]
     if twice and not conf.is_explicit("task_acks_late"):
         yield f"{_count(len(twice), 'task')} may now run twice after a crash (see --at-most-once)"
     if not conf.is_explicit("task_time_limit"):
-        limited = [task for task in tasks if Task.time_limits(task, Context())[0] == conf.task_time_limit]
+        limited = [task for task in tasks if time_limits(task, Context())[0] == conf.task_time_limit]
         if limited:
             limit = conf.task_time_limit
             yield f"{_count(len(limited), 'task')} will now stop at {limit:g} s (see --time-limit)"

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from potatoq import signals, states
+from potatoq.app.running.time_limits import time_limits
 from potatoq.app.task import Task
 from potatoq.exceptions import Ignore, Reject, Retry
 from potatoq.worker import reporting
@@ -27,7 +28,7 @@ def execute(attempt: Attempt, task: Task[..., Any]) -> Settlement:
     reporting.started(attempt)
     if task.track_started and not attempt.ignores_result:
         _store_started(attempt)
-    hard_limit, soft_limit = Task.time_limits(task, request)
+    hard_limit, soft_limit = time_limits(task, request)
     started = slot.cells[STARTED_AT] = monotonic()
     slot.cells[HARD_DEADLINE] = started + hard_limit if hard_limit else 0
     if signals.task_prerun.receivers:

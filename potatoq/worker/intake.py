@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from kombu.exceptions import ContentDisallowed
 
 from potatoq import current, signals, states
+from potatoq.app.running import policies, retries
 from potatoq.app.running.context import Context
+from potatoq.app.running.time_limits import time_limits
 from potatoq.app.task import Task
 from potatoq.brokers.values import NOTHING_REVOKED, Delivery, Interruption, Park, Settlement
 from potatoq.exceptions import (
@@ -76,7 +78,7 @@ def _handle_call(attempt: Attempt, call: Call) -> Settlement | None:
         return Settlement(delivery, Park(call.eta, attempt.message))
     if task is None:
         return settle(attempt, _unknown_task(attempt))
-    if task.has_policies or attempt.slot.orders.rate_limits:
+    if policies.apply_to(task) or attempt.slot.orders.rate_limits:
         try:
             if first := _duplicate_of(attempt, task):
                 return settle(attempt, Revoked(f"duplicate of {first}"))
@@ -147,10 +149,10 @@ def _judge_interruption(attempt: Attempt, task: Task[..., Any]) -> Outcome | Non
 
 
 def _after_time_limit(attempt: Attempt, task: Task[..., Any]) -> Outcome:
-    error = TimeLimitExceeded(Task.time_limits(task, attempt.request)[0])
+    error = TimeLimitExceeded(time_limits(task, attempt.request)[0])
     try:
-        if Task.autoretries(task, error):
-            Task.retry_after(task, error)
+        if retries.is_automatic(task, error):
+            retries.retry_automatically(task, error)
     except Retry as retry:
         return Retrying(retry)
     except Exception as last:
@@ -160,7 +162,7 @@ def _after_time_limit(attempt: Attempt, task: Task[..., Any]) -> Outcome:
 
 def _duplicate_of(attempt: Attempt, task: Task[..., Any]) -> str | None:
     request, state = attempt.request, attempt.slot.broker.state
-    unique = None if request.retries else Task.unique_key(task, request.args, request.kwargs)
+    unique = None if request.retries else policies.key_to_own(task, request.args, request.kwargs)
     if unique is None:
         return None
     owner = attempt.patiently("take a unique key", lambda: state.reserve(unique, request.id))
@@ -169,7 +171,7 @@ def _duplicate_of(attempt: Attempt, task: Task[..., Any]) -> str | None:
 
 def _passes_gates(attempt: Attempt, task: Task[..., Any]) -> bool:
     slot, request = attempt.slot, attempt.request
-    gates = Task.gates(
+    gates = policies.gates(
         task, request.args, request.kwargs, slot.orders.rate_limits.get(task.name), slot.hostname
     )
     if not gates:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from potatoq.app.running import policies
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.worker import system
 from potatoq.worker.pools import PoolKind, pool_kind
@@ -37,7 +38,7 @@ class Rules:
         conf, pool = app.conf, pool_kind(app.conf.worker_pool)
         # Replacing a shared process stalls all its slots, so that is done only on request.
         recycles = not pool.runner or conf.is_explicit("worker_max_tasks_per_child")
-        at_most_once = frozenset(name for name, task in app.tasks.items() if task.at_most_once)
+        at_most_once = frozenset(name for name, task in app.tasks.items() if policies.is_at_most_once(task))
         # After a crash nobody can tell a prefetched message from a started one, and a task that
         # must not run twice would be dead-lettered without having run.
         single = at_most_once or conf.worker_disable_prefetch or pool.runner

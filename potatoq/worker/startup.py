@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from potatoq import signals
 from potatoq.app.running.context import Context
-from potatoq.app.task import Task
+from potatoq.app.running.time_limits import time_limits
 from potatoq.brokers.contract import Capability
 from potatoq.exceptions import BackendError, BrokerUnavailable, ImproperlyConfigured
 from potatoq.protocol.ids import new_id
@@ -70,7 +70,7 @@ def _refuse_unsupported_policies(app: Potatoq) -> None:
 
 
 def _longest_run(app: Potatoq) -> float:
-    return max((Task.time_limits(task, Context())[0] or math.inf for task in app.tasks.values()), default=0)
+    return max((time_limits(task, Context())[0] or math.inf for task in app.tasks.values()), default=0)
 
 
 def crews_for(app: Potatoq, options: WorkerOptions) -> tuple[list[Crew], str]:

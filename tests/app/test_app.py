@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 
 from potatoq import Potatoq, Task, current_app, current_task, shared_task, signals
-from potatoq.app.defining.registry import DuplicateTaskNameWarning
+from potatoq.app.defining import shared
+from potatoq.app.defining.registrar import DuplicateTaskNameWarning
+from potatoq.app.running.time_limits import time_limits
 from potatoq.app.settings.problems import SettingWarning
 from potatoq.exceptions import AlreadyRegistered, ImproperlyConfigured, NotRegistered
 from tests.app.messages import request_for, run, sent
@@ -142,7 +144,7 @@ def test_annotations_set_attributes_and_wrap_methods(app):
 
     app.conf.task_annotations = {"add": {"rate_limit": "5/s", "@__call__": doubled}, "*": {"time_limit": 7}}
     task = app.task(add, name="add")
-    assert (task.rate_limit, task(1), task.time_limits(task.request)[0]) == ("5/s", 4, 7)
+    assert (task.rate_limit, task(1), time_limits(task, task.request)[0]) == ("5/s", 4, 7)
 
 
 def test_lifecycle_signals_fire_in_order_and_may_add_periodic_tasks(app):
@@ -312,3 +314,31 @@ def test_closing_an_app_drops_its_connections_to_a_separate_backend(redis_url, r
         assert app.AsyncResult("id").state == "UNKNOWN"
         assert connections() > alone
     until(lambda: connections() == alone)
+
+
+def test_no_thread_sees_the_tasks_before_all_are_created(app):
+    seen = []
+    reader = threading.Thread(target=lambda: seen.extend(app.tasks))
+
+    @shared.connect_on_app_finalize
+    def let_the_reader_in(app):
+        assert "celery.chord" not in app.tasks
+        reader.start()
+        reader.join(0.1)  # it must be kept waiting
+
+    app.finalize()
+    reader.join()
+    assert "celery.chord" in seen
+
+
+def test_a_failed_finalization_is_tried_again_at_the_next_use(app):
+    failures = [KeyError("once")]
+
+    @shared.connect_on_app_finalize
+    def fail_once(app):
+        if "other" not in app.tasks and failures:
+            raise failures.pop()
+
+    with pytest.raises(KeyError):
+        app.finalize()
+    assert "celery.chord" in app.tasks

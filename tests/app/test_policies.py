@@ -2,7 +2,9 @@ from datetime import timedelta
 
 import pytest
 
+from potatoq.app.running import policies
 from potatoq.app.running.context import Context
+from potatoq.app.running.time_limits import time_limits
 from potatoq.app.settings.problems import SettingWarning
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.worker.embedded import EmbeddedWorker
@@ -33,15 +35,15 @@ def test_time_limits_come_from_message_task_setting_or_default(
 ):
     for each, expected in [(app, of_potatoq), (celery, of_celery)]:
         each.conf.update(settings)
-        assert each.task(sync, **options).time_limits(Context(timelimit=header)) == expected
+        assert time_limits(each.task(sync, **options), Context(timelimit=header)) == expected
 
 
 def test_a_workers_flag_changes_the_limit_of_a_task_that_is_already_bound(celery):
     celery.conf.task_time_limit = 60
     task = celery.task(sync)
-    assert task.time_limits(Context()) == (60, None)
+    assert time_limits(task, Context()) == (60, None)
     celery.conf.task_time_limit = None
-    assert task.time_limits(Context()) == (None, None)
+    assert time_limits(task, Context()) == (None, None)
 
 
 def test_the_default_limit_stays_out_of_messages(app):
@@ -50,12 +52,12 @@ def test_the_default_limit_stays_out_of_messages(app):
 
 def test_only_an_explicit_choice_makes_a_task_at_most_once(celery):
     celery.conf.task_at_most_once = ["billing.*"]
-    assert not celery.task(sync, name="plain").at_most_once
-    assert celery.task(sync, name="billing.charge").at_most_once
-    assert celery.task(sync, name="early", acks_late=False).at_most_once
+    assert not policies.is_at_most_once(celery.task(sync, name="plain"))
+    assert policies.is_at_most_once(celery.task(sync, name="billing.charge"))
+    assert policies.is_at_most_once(celery.task(sync, name="early", acks_late=False))
     celery.conf.task_acks_late = False
-    assert celery.task(sync, name="by setting").at_most_once
-    assert not celery.task(sync, name="late", acks_late=True).at_most_once
+    assert policies.is_at_most_once(celery.task(sync, name="by setting"))
+    assert not policies.is_at_most_once(celery.task(sync, name="late", acks_late=True))
 
 
 @pytest.mark.parametrize(
@@ -78,22 +80,33 @@ def test_a_key_must_name_an_argument_and_have_a_limit(app):
 
 def test_a_rate_is_one_gate_for_the_cluster_or_one_for_each_worker(app):
     task = app.task(sync, rate_limit="120/m")
-    (gate,) = task.gates((1,), {}, None, "a")
-    assert task.has_policies and gate.per_second == 2 and task.gates((1,), {}, None, "b") == [gate]
-    assert task.gates((1,), {}, "5/s", "a")[0].per_second == 5 and task.gates((1,), {}, 0, "a") == []
+    (gate,) = policies.gates(task, (1,), {}, None, "a")
+    assert (
+        policies.apply_to(task)
+        and gate.per_second == 2
+        and policies.gates(task, (1,), {}, None, "b") == [gate]
+    )
+    assert (
+        policies.gates(task, (1,), {}, "5/s", "a")[0].per_second == 5
+        and policies.gates(task, (1,), {}, 0, "a") == []
+    )
     app.conf.task_rate_limit_scope = "worker"
-    assert task.gates((1,), {}, None, "a") != task.gates((1,), {}, None, "b")
+    assert policies.gates(task, (1,), {}, None, "a") != policies.gates(task, (1,), {}, None, "b")
     app.conf.worker_disable_rate_limits = True
-    assert task.gates((1,), {}, None, "a") == []
-    assert not app.task(sync, name="free").has_policies
+    assert policies.gates(task, (1,), {}, None, "a") == []
+    assert not policies.apply_to(app.task(sync, name="free"))
 
 
 @pytest.mark.parametrize("key", ["{customer}", lambda customer, **_: customer])
 def test_a_concurrency_key_gives_each_value_its_own_gate(app, key):
     task = app.task(sync, concurrency_limit=2, concurrency_key=key)
-    (gate,) = task.gates(("acme",), {})
+    (gate,) = policies.gates(task, ("acme",), {})
     assert gate.limit == 2 and "acme" not in gate.key
-    assert task.gates((), {"customer": "acme", "full": True}) == [gate] != task.gates(("other",), {})
+    assert (
+        policies.gates(task, (), {"customer": "acme", "full": True})
+        == [gate]
+        != policies.gates(task, ("other",), {})
+    )
 
 
 def test_a_duplicate_gets_the_first_tasks_handle_and_is_not_sent(app):
@@ -114,11 +127,11 @@ def test_producer_and_worker_agree_on_a_key_across_the_serializer(app):
     task = app.task(sync, unique_for=60)
     outgoing = sent(task, ({"b": (1, 2), 3: None},))
     request = request_for(app, outgoing)
-    assert task.unique_key(request.args, request.kwargs) == outgoing.unique is not None
+    assert policies.key_to_own(task, request.args, request.kwargs) == outgoing.unique is not None
 
 
 def test_the_worker_leaves_alone_what_a_potatoq_producer_has_judged(app):
-    task = app.task(lambda self: self.unique_key((), {}), bind=True, unique_for=60)
+    task = app.task(lambda self: policies.key_to_own(self, (), {}), bind=True, unique_for=60)
     assert run(task, request_for(app, sent(task))) is None
 
 

@@ -1,6 +1,7 @@
 import pytest
 from kombu import Exchange, Queue
 
+from potatoq.app.running.retries import is_automatic
 from potatoq.exceptions import Ignore, MaxRetriesExceededError, Reject, TimeLimitExceeded
 from potatoq.protocol.message import SENT_HEADER
 from tests.app.messages import request_for, retried, run, sent
@@ -148,8 +149,8 @@ def test_a_limit_given_to_retry_binds_autoretry_for_that_run_only(app):
 
 def test_autoretry_spares_what_it_is_told_to(app):
     task = app.task(broken, autoretry_for=[Exception], dont_autoretry_for=[KeyError])
-    assert task.autoretries(TimeLimitExceeded())
-    assert not task.autoretries(KeyError()) and not task.autoretries(Ignore())
+    assert is_automatic(task, TimeLimitExceeded())
+    assert not is_automatic(task, KeyError()) and not is_automatic(task, Ignore())
 
 
 def test_a_retry_that_cannot_be_sent_rejects_the_message(app):

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any
 
 from potatoq.app.defining.options import check_options, warn_of_misspelt
 from potatoq.app.running import retries
-from potatoq.exceptions import AlreadyRegistered, CeleryWarning, ImproperlyConfigured, NotRegistered
+from potatoq.exceptions import ImproperlyConfigured, NotRegistered
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
     from potatoq.app.task import Task
-
-
-class DuplicateTaskNameWarning(CeleryWarning):
-    """Two functions have the same task name, so one of them can never run."""
 
 
 class TaskRegistry(dict[str, "Task[..., Any]"]):
@@ -46,48 +40,16 @@ def automatic_name(main: str | None, name: str, module: str | None) -> str:
     return f"{main if main and module == '__main__' else module}.{name}"
 
 
-def from_function(app: Potatoq, function: Callable[..., Any], options: dict[str, Any]) -> Task[..., Any]:
-    """Return the app's task for a decorated function, creating it the first time."""
-    given, options = options, dict(options)
-    name = options.pop("name", None) or unnamed(app, function.__name__, function.__module__)
-    if name in app._borrowed:
-        app._borrowed.remove(name)
-    elif name in app._tasks:
-        if getattr(app._tasks[name], "_function", function) is not function:
-            report_duplicate(app, name, f"{function.__module__}.{function.__qualname__} is left out")
-        return app._tasks[name]
+def from_function(
+    app: Potatoq, name: str, function: Callable[..., Any], given: dict[str, Any]
+) -> Task[..., Any]:
+    options: dict[str, Any] = {**given, "name": name}
     base = options.pop("base", None) or app.Task
     task: Task[..., Any] = type(function.__name__, (base,), _attributes(app, name, function, options))()
     vars(task)["__qualname__"] = getattr(function, "__qualname__", function.__name__)
     warn_of_misspelt(task, given)
     prepare(task, app)
-    app._tasks[name] = task
     return task
-
-
-def borrow(app: Potatoq, function: Callable[..., Any], options: dict[str, Any]) -> None:
-    """Add a task of another app, as Celery does. It gives way to one of the same name that is this app's."""
-    name = options.get("name") or app.gen_task_name(function.__name__, function.__module__)
-    if name not in app._tasks:
-        with suppress(ImproperlyConfigured):  # its own app reports that
-            app._task_from_fun(function, **options)
-            app._borrowed.add(name)
-
-
-def unnamed(app: Potatoq, name: str, module: str) -> str:
-    automatic = app.gen_task_name(name, module)
-    if app.conf.strict_names:
-        raise ImproperlyConfigured(f"strict_names is set, and {automatic} has none. Add name={automatic!r}.")
-    return automatic
-
-
-def report_duplicate(app: Potatoq, name: str, consequence: str) -> None:
-    message = f"Two tasks are named {name!r}, so {consequence}. Give one of them another name=."
-    if app.conf.strict_names:
-        raise AlreadyRegistered(message)
-    if name not in app.duplicate_names:
-        app.duplicate_names.add(name)
-        warnings.warn(message, DuplicateTaskNameWarning, stacklevel=2)
 
 
 def prepare(task: Task[..., Any], app: Potatoq) -> None:
@@ -128,7 +90,6 @@ def _attributes(
             options[key] = staticmethod(options[key])
     run = body if bound else staticmethod(body)
     return {
-        "name": name,
         "run": run,
         "_app": app,
         "_function": staticmethod(function),

@@ -1,13 +1,19 @@
-"""A task's rate limit, concurrency limit and uniqueness, as the values that a broker enforces."""
+"""How often a task may run: at most once, at a rate, so many at a time, or once for a key.
+
+These are no methods of `Task`, where an app's own attributes could have the same names.
+"""
 
 from __future__ import annotations
 
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from potatoq.app.defining import arguments
 from potatoq.app.defining.options import read_option, seconds
+from potatoq.app.settings.conf import UNSET
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate, UniqueKey
+from potatoq.utils.functional import maybe_list
 from potatoq.utils.rates import per_second
 
 if TYPE_CHECKING:
@@ -18,11 +24,25 @@ UNIQUE_HEADER = "potatoq_unique"
 IDEMPOTENCY_SECONDS = 86400
 
 
-def gates(task: Task[..., Any], args: Any, kwargs: Any, rate_override: Any, worker_name: str) -> list[Gate]:
+def is_at_most_once(task: Task[..., Any]) -> bool:
+    globs = maybe_list(task.app.conf.task_at_most_once)
+    return not task.acks_late or any(fnmatchcase(task.name, glob) for glob in globs)
+
+
+def apply_to(task: Task[..., Any]) -> bool:
+    """Whether a run of this task may have gates or a unique key."""
+    return bool(task.rate_limit or task.concurrency_limit or task.unique_for or task.idempotency_key)
+
+
+def gates(
+    task: Task[..., Any], args: Any, kwargs: Any, rate_override: Any = None, worker_name: str = ""
+) -> list[Gate]:
+    """Return what a run must pass. A `rate_override` of 0 lifts the task's rate limit."""
     found: list[Gate] = []
     rate = per_second(task.rate_limit if rate_override is None else rate_override)
     if rate and not task.app.conf.worker_disable_rate_limits:
-        per_worker = task.declared_or("rate_limit_scope", "task_rate_limit_scope") == "worker"
+        scope = task.declared("rate_limit_scope")
+        per_worker = (task.app.conf.task_rate_limit_scope if scope in (UNSET, None) else scope) == "worker"
         found.append(RateGate(rate_gate_key(task.name, worker_name if per_worker else None), rate))
     if task.concurrency_limit:
         part = (
@@ -36,7 +56,12 @@ def rate_gate_key(task_name: str, worker_name: str | None = None) -> str:
     return f"rate:{task_name}:{worker_name}" if worker_name else f"rate:{task_name}"
 
 
-def unique_key(task: Task[..., Any], args: Any, kwargs: Any, period: Any = None) -> UniqueKey | None:
+def key_to_own(task: Task[..., Any], args: Any, kwargs: Any) -> UniqueKey | None:
+    """Return the key that the current run must own, or None if its producer has seen to that."""
+    return None if task.request.get(UNIQUE_HEADER) else _unique_key(task, args, kwargs)
+
+
+def _unique_key(task: Task[..., Any], args: Any, kwargs: Any, period: Any = None) -> UniqueKey | None:
     period = period or task.unique_for
     if task.idempotency_key:
         return _unique(task.name, _key_of(task, task.idempotency_key, args, kwargs), period)
@@ -59,7 +84,7 @@ def take_unique_key(
     period = read_option("unique_for", period) or (task and task.unique_for)
     if key is not None:
         return _unique(name, key, period)
-    return unique_key(task, args, kwargs, period) if task else _unique(name, [args, kwargs], period)
+    return _unique_key(task, args, kwargs, period) if task else _unique(name, [args, kwargs], period)
 
 
 def _unique(name: str, key: Any, period: Any) -> UniqueKey | None:

@@ -15,34 +15,27 @@ GRACE_SECONDS = 30  # between a soft limit and a hard one, when only one of them
 Limits = tuple[float | None, float | None]
 
 
-class TimeLimits:
-    """Remembers its last answer, since nearly every run of a task has the same."""
+def time_limits(task: Task[..., Any], request: Context) -> Limits:
+    """Return the hard and the soft limit. The last answer is kept, since nearly every run has the same."""
+    inputs = (request.timelimit, task.time_limit, task.soft_time_limit, task._get_app().conf.revision)
+    known, limits = task._last_time_limits
+    if inputs != known:
+        limits = _work_out(task, *(request.timelimit or (None, None)))
+        task._last_time_limits = inputs, limits
+    return limits
 
-    def __init__(self, task: Task[..., Any]) -> None:
-        self._task, self._conf = task, task.app.conf
-        self._last: tuple[object, Limits] = (None, (None, None))
 
-    def of(self, request: Context) -> Limits:
-        task = self._task
-        inputs = (request.timelimit, task.time_limit, task.soft_time_limit, self._conf.revision)
-        known, limits = self._last
-        if inputs != known:
-            limits = self._work_out(*(request.timelimit or (None, None)))
-            self._last = inputs, limits
-        return limits
+def _work_out(task: Task[..., Any], sent_hard: float | None, sent_soft: float | None) -> Limits:
+    hard, soft = sent_hard or _chosen(task, "time_limit"), sent_soft or _chosen(task, "soft_time_limit")
+    if hard is UNSET:
+        needed = soft + GRACE_SECONDS if soft and soft is not UNSET else 0
+        hard = max(task.app.conf.task_time_limit, needed)
+    if soft is UNSET:
+        derived = hard and task.app.defaults.derives_soft_limit
+        soft = max(hard - GRACE_SECONDS, hard * 0.9) if derived else None
+    return hard or None, soft or None
 
-    def _work_out(self, sent_hard: float | None, sent_soft: float | None) -> Limits:
-        hard, soft = sent_hard or self._chosen("time_limit"), sent_soft or self._chosen("soft_time_limit")
-        if hard is UNSET:
-            needed = soft + GRACE_SECONDS if soft and soft is not UNSET else 0
-            hard = max(self._conf.task_time_limit, needed)
-        if soft is UNSET:
-            derived = hard and self._task.app.defaults.derives_soft_limit
-            soft = max(hard - GRACE_SECONDS, hard * 0.9) if derived else None
-        return hard or None, soft or None
 
-    def _chosen(self, name: str) -> Any:
-        value = self._task.declared(name)
-        if value is UNSET and self._conf.is_explicit(f"task_{name}"):
-            return self._conf[f"task_{name}"]
-        return value
+def _chosen(task: Task[..., Any], name: str) -> Any:
+    value, conf = task.declared(name), task.app.conf
+    return conf[f"task_{name}"] if value is UNSET and conf.is_explicit(f"task_{name}") else value

@@ -195,7 +195,7 @@ class Settings(MutableMapping[str, Any]):
 
     def _changed(self, name: str) -> None:
         vars(self)["revision"] += 1
-        self._on_change(name)
+        self._on_change(str(name))
 
     def _changed_all(self) -> None:
         for name in SETTINGS:

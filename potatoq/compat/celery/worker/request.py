@@ -8,7 +8,7 @@ from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
 from potatoq import signals
-from potatoq.app.task import Task
+from potatoq.app.running.time_limits import time_limits
 from potatoq.exceptions import ImproperlyConfigured, TimeLimitExceeded
 from potatoq.utils.imports import symbol_by_name
 from potatoq.worker import hooks
@@ -32,7 +32,7 @@ class Request:
         self.type = task.name
         self.name = self.task_name = message.shadow or task.name
         self.task_id = message.id
-        self.time_limits = Task.time_limits(task, message)
+        self.time_limits = time_limits(task, message)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_context"), name)

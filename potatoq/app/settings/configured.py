@@ -1,0 +1,108 @@
+"""The first layer of an app: where its settings come from, and when they are read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, tzinfo
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from potatoq.app.settings.conf import Settings
+from potatoq.app.settings.defaults import POTATOQ, Defaults
+from potatoq.exceptions import ImproperlyConfigured
+from potatoq.utils.dispatch import Signal
+from potatoq.utils.imports import instantiate
+
+if TYPE_CHECKING:
+    from potatoq.app.loader import Loader
+
+
+class ConfiguredApp:
+    defaults: Defaults = POTATOQ
+    loader_cls: Any = "potatoq.app.loader:Loader"
+    on_configure: Any = None  # a signal, unless a subclass defines it as a method
+
+    def _set_up_conf(
+        self, changes: Mapping[str, Any], source: Any, silent: bool, namespace: str | None
+    ) -> None:
+        self._config_source, self._config_is_optional, self.namespace = source, silent, namespace
+        self._after_loading: list[Callable[[], object]] = []
+        self.on_configure = self.on_configure or Signal(name="on_configure")
+        self.on_after_configure = Signal(name="on_after_configure")
+        self.conf = Settings(
+            changes,
+            like_celery=self.defaults.like_celery,
+            namespace=namespace,
+            read_source=self._read_configuration,
+            on_loaded=self._after_configure,
+            on_change=self._forget_derived,
+        )
+
+    @cached_property
+    def loader(self) -> Loader:
+        return instantiate(self.loader_cls, app=self)  # type: ignore[no-any-return]
+
+    @property
+    def configured(self) -> bool:
+        return self.conf.loaded
+
+    def config_from_object(
+        self, obj: Any, silent: bool = False, force: bool = False, namespace: str | None = None
+    ) -> None:
+        """Take settings from a module, class or mapping, or its dotted path, at their first use."""
+        needed_now = force or self.configured
+        self._config_source, self._config_is_optional = obj, silent
+        self.namespace = namespace or self.namespace
+        self.conf.reset(self.namespace)
+        if needed_now:
+            self.conf.finalize()
+
+    def config_from_envvar(self, variable_name: str, silent: bool = False, force: bool = False) -> None:
+        if module := os.environ.get(variable_name):
+            self.config_from_object(module, silent=silent, force=force)
+        elif not silent:
+            raise ImproperlyConfigured(
+                f"The environment variable {variable_name} is empty. Name a module of settings in it."
+            )
+
+    def add_defaults(self, fun: Any) -> None:
+        if callable(fun):
+            self._once_configured(lambda: self.conf.add_defaults(fun()))
+        else:
+            self.conf.add_defaults(fun)
+
+    def _once_configured(self, action: Callable[[], object]) -> None:
+        if self.configured:
+            action()
+        else:
+            self._after_loading.append(action)
+
+    def _read_configuration(self) -> Mapping[str, Any]:
+        if isinstance(self.on_configure, Signal):
+            self.on_configure.send(sender=self)
+        else:
+            self.on_configure()
+        source = self.loader.read_configuration() if self._config_source is None else self._config_source
+        return self.loader.import_configuration(source, self._config_is_optional)
+
+    def _after_configure(self) -> None:
+        while self._after_loading:
+            self._after_loading.pop(0)()
+        self.on_after_configure.send(sender=self, source=self.conf)
+
+    def _forget_derived(self, setting: str) -> None:
+        if setting in ("timezone", "enable_utc"):
+            vars(self).pop("timezone", None)
+
+    @cached_property
+    def timezone(self) -> tzinfo:
+        from potatoq.utils.zones import zone_named
+
+        return zone_named(self.conf.timezone or ("UTC" if self.conf.enable_utc else None))
+
+    def uses_utc_timezone(self) -> bool:
+        return self.timezone is UTC
+
+    def now(self) -> datetime:
+        return datetime.now(self.timezone)
