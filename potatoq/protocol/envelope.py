@@ -1,9 +1,9 @@
 """Kombu's JSON envelope, in which brokers that do not speak AMQP keep a message."""
 
 from binascii import a2b_base64, b2a_base64
+from os import urandom
 
 from potatoq.protocol import json
-from potatoq.protocol.ids import new_id
 from potatoq.protocol.message import Message, UnreadableMessage
 
 
@@ -16,9 +16,9 @@ def pack(message: Message, exchange: str, routing_key: str) -> bytes:
         "delivery_info": {"exchange": exchange, "routing_key": routing_key},
         "body_encoding": "base64",
         # Kombu files unacknowledged messages under the tag, so each publish needs its own.
-        "delivery_tag": new_id(),
+        "delivery_tag": urandom(16).hex(),
     }
-    return json.dumps(
+    return json.dumps_compactly(
         {
             "body": b2a_base64(message.body, newline=False).decode(),
             "content-encoding": message.content_encoding,
