@@ -35,7 +35,7 @@ class SoleSlot(Slot):
                 self._edition, self.orders = obey(self.worker, self.seat)
             if not prefetched:
                 if turns.lane.queues:
-                    self._turn(rules.prefetch, woken_by)
+                    self._turn(int(min(rules.prefetch, rules.max_tasks - self.runs)), woken_by)
                 woken_by = () if prefetched else self._rest()
             elif len(turns.finished) >= rules.ack_batch or turns.unconfirmed:
                 self._turn(0)

@@ -14,11 +14,11 @@ from potatoq.brokers.redis.publisher import Publisher
 from potatoq.brokers.redis.scripts import bundled
 from potatoq.brokers.redis.store import Store
 from potatoq.brokers.rotation import Rotation
-from potatoq.brokers.values import DeadLetter, Delivery, Gate, Park, RateGate, Settlement
+from potatoq.brokers.values import DeadLetter, Delivery, Gate, Park, RateGate, Settlement, StoredResult
 from potatoq.exceptions import PublishError
 from potatoq.protocol.message import Message
 
-_TURN = bundled("layout", "claim", "turn")
+_TURN = bundled("layout", "claim", "finish", "turn")
 # Lua cannot unpack more than about 8,000 values, and a larger batch would gain nothing.
 _MOST_AT_ONCE = 500
 
@@ -34,6 +34,7 @@ class RedisLane(Lane):
         self._link = store.server.link()
         self._strategy = store.layout.queue_order
         self._rotation = Rotation([])
+        _TURN.load()  # before the fork, or each slot's new process would
         self._constants = (b"%d" % len(store.layout.steps), b"%f" % store.config.lease_seconds)
         self._claim_keys = lru_cache(maxsize=256)(self._keys_to_claim_from)
         # Tokens that a turn finished before a later round trip failed, which its repeat still reports.
@@ -98,18 +99,24 @@ class RedisLane(Lane):
     ) -> Turn:
         claim_keys = self._claim_keys(tuple(queues)) if tokens else ()
         queue = settlements[0].delivery.queue if settlements else ""
-        acks = [
-            one.delivery.token
-            for one in settlements
-            if not (one.fate or one.results or one.follow_ups or one.delivery.receipt)
-            and one.delivery.queue == queue
-        ]
-        if woken_by or len(acks) < len(settlements) or len(acks) > _MOST_AT_ONCE:
+        if woken_by or len(settlements) > _MOST_AT_ONCE:
             return self._run_plan(settlements, tokens, claim_keys, woken_by)
         layout = self._layout
-        keys = (layout.held, layout.revoked, layout.queue(queue).leases, *claim_keys)
-        reply = self._link.run(_TURN, keys, (*self._constants, len(acks), *acks, *tokens))
-        return [flag == ord("1") for flag in reply.pop()], _deliveries(reply)
+        keys: list[Any] = [layout.held, layout.revoked, layout.queue(queue).leases]
+        acks: list[str] = []
+        results: list[Any] = []
+        for one in settlements:
+            delivery = one.delivery
+            if one.fate or one.follow_ups or delivery.receipt or delivery.queue != queue:
+                return self._run_plan(settlements, tokens, claim_keys, woken_by)
+            acks.append(delivery.token)
+            for result in one.results:
+                keys.append(result.key)
+                results += delivery.token, _lifetime(result), result.payload
+        arguments = (*self._constants, len(keys) - 3, len(acks), *results, *acks, *tokens)
+        reply = self._link.run(_TURN, (*keys, *claim_keys), arguments)
+        lost = reply.pop()
+        return [ack.encode() not in lost for ack in acks] if lost else [True] * len(acks), _deliveries(reply)
 
     def _run_plan(
         self,
@@ -151,8 +158,7 @@ class RedisLane(Lane):
         with plan.guard("holds", leases, delivery.token) as held:
             self._publisher.check_targets(plan, follow_ups)
             for result in settlement.results:
-                expiry = milliseconds(result.expires_in) if result.expires_in else 0
-                plan.step("store_result", plan.key(result.key), expiry, result.payload)
+                plan.step("store_result", plan.key(result.key), _lifetime(result), result.payload)
             for routed in follow_ups:
                 self._publisher.add(plan, routed)
             self._end_lease(plan, leases, delivery, settlement.fate)
@@ -171,6 +177,10 @@ class RedisLane(Lane):
 
     def _keys_to_claim_from(self, queues: tuple[str, ...]) -> tuple[bytes, ...]:
         return tuple(key for queue in dict.fromkeys(queues) for key in self._layout.queue(queue).for_claims)
+
+
+def _lifetime(result: StoredResult) -> int:
+    return milliseconds(result.expires_in) if result.expires_in else 0
 
 
 def _deliveries(reply: Sequence[bytes]) -> list[Delivery]:

@@ -15,9 +15,9 @@ from potatoq.brokers.redis.scripts import bundled
 BATCH = 100
 
 _COMMON_STEPS = frozenset({"acknowledge", "claim", "command", "empty_inboxes", "holds", "store_result"})
-_COMMON = bundled("layout", "claim", "common", "run")
+_COMMON = bundled("layout", "claim", "finish", "common", "run")
 _WHOLE = bundled(
-    "layout", "claim", "common", "messages", "gates", "leases", "chores", "letters", "state", "run"
+    "layout", "claim", "finish", "common", "messages", "gates", "leases", "chores", "letters", "state", "run"
 )
 
 

@@ -11,6 +11,9 @@ class Script:
     def __init__(self, *paths: Path) -> None:
         self._paths = paths
 
+    def load(self) -> bytes:
+        return self.sha
+
     @cached_property
     def source(self) -> bytes:
         return b"\n".join(path.read_bytes() for path in self._paths)

@@ -58,7 +58,7 @@ function steps.withheld(at)
   local queue = queue_at(at)
   local first = call('ZCOUNT', queue.ranked, FIRST, FIRST)
   local private = call('ZCARD', queue.ranked) + call('ZCARD', queue.delayed) + call('ZCARD', queue.throttled)
-  return {private - first, first + call('ZCOUNT', queue.leases, '-inf', now)}
+  return {private - first, first + call('ZCOUNT', queue.leases, '-inf', now * 1000)}
 end
 
 -- Return due time and envelope of the messages at these positions of `delayed`.

@@ -40,7 +40,7 @@ end
 
 -- Return token, held value and revocation hint for each value, in one flat list.
 local function lease(at, values, tokens)
-  local deadline = string.format('%.3f', now + LEASE)
+  local deadline = string.format('%d', (now + LEASE) * 1000)
   local nothing_revoked = call('EXISTS', REVOKED) == 0
   -- The first items are there only to give the tables their usual size at once.
   local held, deadlines, reply = {0, 0}, {0, 0}, {0, 0, 0}

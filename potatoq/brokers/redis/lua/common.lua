@@ -31,11 +31,7 @@ function steps.claim(first, last, ...)
 end
 
 function steps.store_result(key, milliseconds, payload)
-  key = key_at(key)
-  -- The status is a record's first field. After it comes a byte of JSON, pickle or msgpack.
-  if string.find(call('GETRANGE', key, '0', '39'), 'status[^%w_]+SUCCESS["\148\166]') then return end
-  if milliseconds == '0' then call('SET', key, payload) else call('SET', key, payload, 'PX', milliseconds) end
-  call('PUBLISH', key, payload)
+  store_result(key_at(key), milliseconds, payload)
 end
 
 -- Put what a consumer's waits took back at the head of the lists. Return how many that were.

@@ -9,7 +9,7 @@
 --   revoked               zset  key, scored by its expiry
 --   sequence              int   the source of stamps, which keep records distinct and in order
 --   queues                set   names
---   leases:<label>        zset  token, scored by its deadline
+--   leases:<label>        zset  token, scored by its deadline in milliseconds: Redis compares whole numbers faster
 --   ranked:<label>        zset  stamp and record; negative scores go before Celery's lists, positive after
 --   delayed:<label>       zset  "<stamp><id label>", scored by its due time
 --   parked:<label>        lex   "<id label> <stamp><record>"

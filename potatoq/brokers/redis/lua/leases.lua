@@ -36,7 +36,7 @@ local function interrupt(queue, token, cause)
 end
 
 local function expired_leases(queue, limit)
-  return call('ZRANGEBYSCORE', queue.leases, '-inf', now, 'LIMIT', 0, limit)
+  return call('ZRANGEBYSCORE', queue.leases, '-inf', now * 1000, 'LIMIT', 0, limit)
 end
 
 function steps.end_lease(at, token)
@@ -64,7 +64,7 @@ end
 
 function steps.renew(leases, token)
   if not call('ZSCORE', key_at(leases), token) then return 0 end
-  call('ZADD', key_at(leases), now + LEASE, token)
+  call('ZADD', key_at(leases), math.floor((now + LEASE) * 1000), token)
   return 1
 end
 

@@ -2,9 +2,7 @@
 -- and the arguments. A step that returns false, or true as a second value, has that span skipped.
 -- The reply pairs the position of each step that returned something with what it returned.
 
--- A full Redis refuses a script's first write if that takes memory, and allows all writes after one
--- that does not. So this harmless one lets workers finish and recover tasks, and publishers omit it.
-if ARGV[3] == '1' then call('HDEL', HELD, '') end
+if ARGV[3] == '1' then write_even_if_full() end
 
 local replies, position = {}, 4
 while position <= #ARGV do

@@ -1,16 +1,27 @@
--- The hot path: acknowledge deliveries of one queue that need nothing else, and claim the next.
--- KEYS[3] is the leases of that queue. ARGV[3] counts the tokens to acknowledge; those to claim with follow.
--- The reply is the claim's, and then a 1 or 0 for each acknowledgement.
+-- The hot path: acknowledge deliveries of one queue that send nothing on, and claim the next.
+-- KEYS, after the shared two: that queue's leases, the key of each result, and the keys to claim from.
+-- ARGV[3] counts the results and ARGV[4] the acknowledgements. Then come the token, the lifetime and the
+-- payload of each result, the tokens to acknowledge, and those to claim with.
+-- The reply is the claim's, and then a list of the tokens that held nothing to acknowledge.
 
-local last_ack = 3 + ARGV[3]
-local acknowledged, finished = '', {}
-for i = 4, last_ack do
-  local still_held = call('ZREM', KEYS[3], ARGV[i]) == 1
-  if still_held then finished[#finished + 1] = ARGV[i] end
-  acknowledged = acknowledged .. (still_held and '1' or '0')
+local leases, results = KEYS[3], tonumber(ARGV[3])
+local first_ack = 5 + 3 * results
+local first_claim = first_ack + ARGV[4]
+
+-- Results come first, so that a script which fails on one has ended no lease.
+if results > 0 then write_even_if_full() end
+for i = 1, results do
+  local at = 2 + 3 * i
+  if call('ZSCORE', leases, ARGV[at]) then store_result(KEYS[3 + i], ARGV[at + 1], ARGV[at + 2]) end
+end
+
+local finished, lost = {}, {}
+for i = first_ack, first_claim - 1 do
+  local list = call('ZREM', leases, ARGV[i]) == 1 and finished or lost
+  list[#list + 1] = ARGV[i]
 end
 if #finished > 0 then call('HDEL', HELD, unpack(finished)) end
 
-local reply = #ARGV > last_ack and claim(4, #KEYS, {unpack(ARGV, last_ack + 1)}) or {}
-reply[#reply + 1] = acknowledged
+local reply = #ARGV >= first_claim and claim(4 + results, #KEYS, {unpack(ARGV, first_claim)}) or {}
+reply[#reply + 1] = lost
 return reply
