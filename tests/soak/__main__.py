@@ -1,0 +1,164 @@
+"""Run a mixed load through random faults, and judge it by a ledger that is kept outside the broker."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+from potatoq.brokers.contract import Capability
+from tests.soak.cluster import Cluster
+from tests.soak.faults import Faults, require_alive
+from tests.soak.judge import Judge
+from tests.soak.levels import Levels, measure
+from tests.soak.settings import LEASE, WORKERS
+from tests.support.install import ensure_installed
+from tests.support.servers import SERVERS
+from tests.support.wait import until
+
+WARM_UP_SECONDS = 10
+# A task counts as lost, and a level as leaked, once nothing has improved for this long.
+PATIENCE = 10 * LEASE
+
+
+def main() -> int:
+    options = parse_arguments()
+    ensure_installed(*{SERVERS["redis"], SERVERS[options.broker]})
+    # CELERY_BROKER_URL and its kin would point the judge at someone's real broker.
+    for variable in [name for name in os.environ if name.startswith(("CELERY_", "POTATOQ_"))]:
+        del os.environ[variable]
+    with ExitStack() as stack:
+        directory = options.keep_logs or Path(stack.enter_context(tempfile.TemporaryDirectory("-soak")))
+        directory.mkdir(parents=True, exist_ok=True)
+        cluster = stack.enter_context(Cluster(options.broker, directory.resolve()))
+        cluster.start(options.rate, options.recovery)
+        before = warm_up(cluster, options.rate)
+        seconds = soak(cluster, options)
+        after = come_to_rest(cluster, before)
+        return report(cluster, seconds, before, after)
+
+
+def warm_up(cluster: Cluster, rate: float) -> Levels:
+    def is_warm() -> bool:
+        for node in cluster.nodes:
+            require_alive(node)
+        ledger.catch_up()
+        nodes = {run.node for runs in ledger.runs.values() for run in runs}
+        return len(nodes) == WORKERS and ledger.accepted > WARM_UP_SECONDS * rate
+
+    ledger = cluster.ledger
+    cluster.load.touch()
+    until(is_warm, 300, "the load to reach every worker")
+    drain(cluster)
+    return measure(cluster)
+
+
+def soak(cluster: Cluster, options: argparse.Namespace) -> float:
+    ledger, began, shown = cluster.ledger, time.monotonic(), 0
+    cluster.load.touch()
+    with Faults(cluster, options.seed, options.pause).raging() as goes_to_plan:
+        while goes_to_plan():
+            time.sleep(1)
+            ledger.catch_up()
+            seconds, faults = time.monotonic() - began, len(ledger.faults)
+            if seconds >= options.seconds and ledger.accepted >= options.tasks and faults >= options.faults:
+                break
+            if seconds // 60 > shown:
+                shown += 1
+                waiting = len(ledger.outstanding)
+                print(
+                    f"{shown} min: {ledger.accepted:,} tasks, {waiting:,} waiting, {faults} faults",
+                    flush=True,
+                )
+    return time.monotonic() - began
+
+
+def drain(cluster: Cluster) -> None:
+    cluster.load.unlink(missing_ok=True)
+    ledger, fewest, deadline = cluster.ledger, sys.maxsize, sys.maxsize
+    while fewest and time.monotonic() < deadline:
+        time.sleep(1)
+        ledger.catch_up()
+        if len(ledger.outstanding) < fewest:
+            fewest, deadline = len(ledger.outstanding), time.monotonic() + PATIENCE
+
+
+def come_to_rest(cluster: Cluster, before: Levels) -> Levels:
+    drain(cluster)
+    deadline = time.monotonic() + (0 if cluster.ledger.outstanding else 2 * PATIENCE)
+    while any((levels := measure(cluster)).above(before)) and time.monotonic() < deadline:
+        time.sleep(2)
+    for node in cluster.nodes:
+        require_alive(node)
+    # A run is judged by its stored result, so every run must have ended.
+    for node in (cluster.producer, *cluster.beats):
+        node.process.stop()
+    until(lambda: is_settled(cluster), 2 * PATIENCE, "the queue to empty")
+    for node in cluster.workers:
+        node.process.stop()
+    cluster.ledger.catch_up()
+    return levels
+
+
+def is_settled(cluster: Cluster) -> bool:
+    depth = cluster.app.broker.inspection.depth(cluster.app.conf.task_default_queue)
+    return not (depth.ready or depth.throttled)
+
+
+def report(cluster: Cluster, seconds: float, before: Levels, after: Levels) -> int:
+    ledger, broker = cluster.ledger, cluster.app.broker
+    judge = Judge(ledger, Capability.ATOMIC_FINISH in broker.capabilities, cluster.app.backend.get_task_meta)
+    runs = [run for runs in ledger.runs.values() for run in runs]
+    kinds = Counter(fault.kind for fault in ledger.faults)
+    refused = sum(not job.accepted for job in ledger.jobs.values())
+    print(f"{cluster.kind}, {seconds:.0f} s: {ledger.accepted:,} tasks accepted, {refused} calls refused")
+    print(f"{kinds.total()} faults: {', '.join(f'{count} {kind}' for kind, count in kinds.most_common())}")
+    print(
+        f"{len(runs):,} runs, {sum(map(judge.was_hit, runs)):,} hit by a fault, {judge.repeats():,} repeats"
+    )
+    for name, old, new in zip(("MB", "descriptors"), before, after, strict=False):
+        print(f"{name}: {', '.join(f'{key} {old[key]} -> {new[key]}' for key in old)}")
+    print(f"entries in the broker: {before.stored.total()} -> {after.stored.total()}")
+    findings = {
+        "lost": list(judge.lost()),
+        "dead letters": [f"{one.task_id}: {one.reason} {one.error}" for one in broker.dead_letters.scan()],
+        "unexplained repeats": list(judge.unexplained()),
+        "stale outcomes": list(judge.stale()),
+        "leaks": list(after.above(before)),
+    }
+    for name, found in findings.items():
+        print(f"{name}: {len(found)}", *found[:10], sep="\n    ")
+    print("FAIL" if any(findings.values()) else "pass")
+    return int(any(findings.values()))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "scripts/soak", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--broker", choices=SERVERS, default="redis", help="the throwaway server to start")
+    add("--seconds", type=float, default=600, help="go on for at least this long")
+    add("--tasks", type=int, default=0, help="and until this many tasks are accepted")
+    add("--faults", type=int, default=0, help="and until there were this many faults")
+    add("--rate", type=float, default=50, help="tasks to send each second")
+    add("--pause", type=float, default=10, help="mean seconds between the faults of one worker")
+    add("--seed", type=int, default=1, help="chooses the faults; their timing still varies")
+    add(
+        "--recovery",
+        choices=("on", "off"),
+        default="on",
+        help="off leaves expired leases alone, to lose tasks",
+    )
+    add("--keep-logs", type=Path, metavar="DIR", help="keep the ledger and the logs here")
+    options = parser.parse_args()
+    if options.recovery == "off" and options.broker == "rabbitmq":
+        parser.error("RabbitMQ itself recovers what a dead worker held, so that cannot be switched off")
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main())

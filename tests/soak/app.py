@@ -1,0 +1,70 @@
+"""The app under soak. Each run writes to the ledger as it begins and as it returns."""
+
+import os
+import random
+import time
+from datetime import datetime
+from pathlib import Path
+
+from potatoq import Potatoq
+from tests.soak.ledger import Run, record
+from tests.soak.settings import LEASE, MIX, PERIOD, SLOTS, TASKS_IN_100_JOBS, WORKERS
+
+LEDGER = Path(os.environ["SOAK_LEDGER"])
+RATE = float(os.environ["SOAK_RATE"])
+# Slots are busy a third of the time, so faults meet running tasks, and idle slots too.
+MEAN_SECONDS = WORKERS * SLOTS / RATE / 3
+
+app = Potatoq("soak", broker=os.environ["SOAK_BROKER"], backend=os.environ["SOAK_BACKEND"] or None)
+app.conf.update(
+    task_lease_seconds=LEASE,
+    task_max_deliveries=15,  # bad luck must not pass for a poison task
+    worker_shutdown_timeout=1,
+    beat_schedule={
+        "tick": {"task": "periodic", "schedule": PERIOD, "options": {"missed": "all", "max_missed": 10_000}}
+    },
+)
+
+if os.environ["SOAK_RECOVERY"] == "off":
+    _upkeep = type(app.broker).upkeep
+    type(app.broker).upkeep = lambda broker, queues, recover: _upkeep(broker, queues, False)
+
+
+def begin(task_id, retries=0, given=()):
+    run = Run(task_id, retries, os.environ["SOAK_NODE"], os.getpid(), time.time())
+    given = [given] if isinstance(given, str) else given
+    record(LEDGER, "began", run.task_id, run.retries, run.node, run.pid, run.began, given)
+    time.sleep(random.expovariate(1 / MEAN_SECONDS))
+    return run
+
+
+def end(run):
+    record(LEDGER, "returned", run.pid, time.time())
+    return run.value
+
+
+def work(task, given=()):
+    return end(begin(task.request.id, given=given))
+
+
+def register(name, **options):
+    return app.task(name=name, bind=True, **{"ignore_result": False, **options})
+
+
+plain = register("plain", ignore_result=True)(work)
+stored = register("stored")(work)
+rated = register("rated", rate_limit=f"{2 * RATE * MIX['rated'][0] / TASKS_IN_100_JOBS:.2f}/s")(work)
+capped = register("capped", concurrency_limit=1)(work)
+
+
+@register("retried")
+def retried(task):
+    run = begin(task.request.id, task.request.retries)
+    if run.retries < 2:
+        raise task.retry(countdown=run.retries)
+    return end(run)
+
+
+@register("periodic", ignore_result=True)
+def periodic(task):
+    return end(begin(f"periodic-{datetime.fromisoformat(task.request.potatoq_due).timestamp():.3f}.0"))

@@ -1,0 +1,87 @@
+"""What a cluster at rest holds: memory, descriptors, and the broker's keys, rows or queues."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import psutil
+
+from tests.brokers.sql.helpers import execute
+from tests.soak.cluster import Cluster
+from tests.support.servers import RabbitMQServer, RedisServer
+
+# Allocators keep some of what a burst took, and a pool may have grown by a few connections.
+MEMORY_ALLOWANCE = 1.15
+DESCRIPTOR_ALLOWANCE = 4
+LASTING_ROWS = {
+    "potatoq_results": "expires_at IS NULL",
+    "potatoq_chords": "expires_at IS NULL",
+    "potatoq_chord_members": "chord NOT IN (SELECT key FROM potatoq_chords)",
+}
+SIZE_COMMANDS = {b"list": "LLEN", b"hash": "HLEN", b"set": "SCARD", b"zset": "ZCARD", b"string": "EXISTS"}
+
+
+class Levels(NamedTuple):
+    megabytes: dict[str, int]
+    descriptors: dict[str, int]
+    stored: Counter[str]  # leaving out what has an expiry, such as results
+
+    def above(self, before: "Levels") -> Iterator[str]:
+        for name, now in self.megabytes.items():
+            if now > before.megabytes[name] * MEMORY_ALLOWANCE:
+                yield f"{name} grew from {before.megabytes[name]} to {now} MB"
+        for name, now in self.descriptors.items():
+            if now > before.descriptors[name] + DESCRIPTOR_ALLOWANCE:
+                yield f"{name} went from {before.descriptors[name]} to {now} descriptors"
+        for name in self.stored - before.stored:
+            yield f"{name} went from {before.stored[name]} to {self.stored[name]} entries"
+
+
+def measure(cluster: Cluster) -> Levels:
+    groups = {node.name: [psutil.Process(node.process.pid)] for node in cluster.survivors}
+    groups["slot"] = cluster.workers[0].process.children()
+    return Levels(
+        {name: max(one.memory_info().rss for one in group) // 2**20 for name, group in groups.items()},
+        {name: max(one.num_fds() for one in group) for name, group in groups.items()},
+        _stored(cluster),
+    )
+
+
+def _stored(cluster: Cluster) -> Counter[str]:
+    match cluster.server:
+        case RedisServer() as server:
+            return _keys(server, int(cluster.url.rpartition("/")[2]))
+        case RabbitMQServer() as server:
+            return _queues(server) + _keys(cluster.store, 0)
+    return _rows(cluster.url)
+
+
+def _keys(server: RedisServer, db: int) -> Counter[str]:
+    with closing(server.client(db)) as client:
+        lasting = client.eval(
+            "local found = {} for _, key in ipairs(redis.call('KEYS', '*')) do "
+            "if redis.call('TTL', key) == -1 then found[#found + 1] = key end end return found",
+            0,
+        )
+        commands = {key: SIZE_COMMANDS.get(client.type(key), "EXISTS") for key in lasting}
+        return Counter({key.decode(): client.execute_command(size, key) for key, size in commands.items()})
+
+
+def _queues(server: RabbitMQServer) -> Counter[str]:
+    queues = json.loads(server.api("GET", "queues", ""))
+    messages = {queue["name"]: queue.get("messages", 0) for queue in queues if queue["type"] != "stream"}
+    return Counter({"queues": len(queues), **messages})
+
+
+def _rows(url: str) -> Counter[str]:
+    listing = "SELECT name FROM sqlite_master WHERE type = 'table'"
+    if url.startswith("postgresql"):
+        listing = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+    counts: Counter[str] = Counter()
+    for (table,) in execute(url, listing):
+        counts[table] = execute(url, f"SELECT count(*) FROM {table} WHERE {LASTING_ROWS.get(table, 'TRUE')}")[
+            0
+        ][0]
+    return counts

@@ -1,0 +1,59 @@
+"""Sends the mixed load, for as long as the file `load` exists."""
+
+import itertools
+import os
+import random
+import threading
+import time
+from pathlib import Path
+
+from potatoq import chain, chord
+from potatoq.exceptions import BackendError, PublishError
+from tests.soak import app
+from tests.soak.ledger import Job, record
+from tests.soak.settings import MIX, TASKS_IN_100_JOBS
+
+THREADS = 4
+
+
+def send(kind: str, ids: list[str]) -> None:
+    steps = [app.stored.s().set(task_id=task_id) for task_id in ids]
+    match kind:
+        case "chain":
+            chain(steps).delay()
+        case "chord":
+            chord(steps[:-1], steps[-1]).delay()
+        case "delayed":
+            app.stored.apply_async(task_id=ids[0], countdown=random.uniform(0.1, 5))
+        case _:
+            getattr(app, kind).apply_async(task_id=ids[0])
+
+
+def produce(numbers: "itertools.count[int]") -> None:
+    jobs_per_second = app.RATE * 100 / TASKS_IN_100_JOBS / THREADS
+    due = 0.0
+    while True:
+        due = max(due + random.expovariate(jobs_per_second), time.time() - 1)
+        time.sleep(max(0, due - time.time()))
+        if not Path("load").exists():
+            continue
+        (kind,) = random.choices(list(MIX), [share for share, _ in MIX.values()])
+        job = Job(f"{kind}-{next(numbers)}", MIX[kind][1], time.time(), 0, accepted=True)
+        try:
+            send(kind, job.task_ids)
+        except (PublishError, BackendError):
+            job = job._replace(accepted=False)
+        record(app.LEDGER, "job", *job._replace(ended=time.time()))
+
+
+def crash(failure: threading.ExceptHookArgs) -> None:
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.excepthook = crash
+    numbers = itertools.count()
+    for _ in range(THREADS):
+        threading.Thread(target=produce, args=(numbers,), daemon=True).start()
+    threading.Event().wait()

@@ -1,0 +1,18 @@
+"""The shape of a soak, which its processes and its judge share."""
+
+LEASE = 6.0
+WORKERS, SLOTS = 3, 4
+PERIOD = 0.5
+
+# Each kind of job: how many in a hundred are of it, and how many tasks one has.
+MIX = {
+    "plain": (50, 1),
+    "stored": (15, 1),
+    "delayed": (10, 1),
+    "retried": (8, 1),
+    "rated": (3, 1),
+    "capped": (3, 1),
+    "chain": (7, 3),
+    "chord": (4, 5),
+}
+TASKS_IN_100_JOBS = sum(share * size for share, size in MIX.values())
