@@ -10,6 +10,7 @@ from potatoq.canvas.joining import Failure
 from potatoq.canvas.signatures import as_signature
 from potatoq.exceptions import BackendError, ChordError
 from potatoq.result import result_from_tuple
+from potatoq.utils.functional import awaited
 
 
 def register(app: Any) -> None:
@@ -40,12 +41,12 @@ def accumulate(task: Any, *args: Any, index: int | None = None, **_: Any) -> Any
 
 def map_items(self: Any, task: Any, it: Any) -> list[Any]:
     call = as_signature(task, self.app).type
-    return [call(item) for item in it]
+    return [awaited(call(item)) for item in it]
 
 
 def starmap_items(self: Any, task: Any, it: Any) -> list[Any]:
     call = as_signature(task, self.app).type
-    return [call(*item) for item in it]
+    return [awaited(call(*item)) for item in it]
 
 
 def send_chunks(self: Any, task: Any, it: Any, n: int) -> Any:

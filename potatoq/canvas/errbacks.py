@@ -12,6 +12,7 @@ from potatoq.canvas.flow import Flow, Fork
 from potatoq.canvas.primitives import Workflow, group
 from potatoq.canvas.signatures import Signature, as_signature, listed
 from potatoq.exceptions import BackendError, BrokerUnavailable
+from potatoq.utils.functional import awaited
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def call_errbacks(app: Any, request: Any, error: BaseException, traceback: str |
 
 def _call(app: Any, errback: Signature, request: Any, error: BaseException, traceback: str | None) -> None:
     if _takes_the_failure(errback):
-        errback(request, error, traceback)
+        awaited(errback(request, error, traceback))
         return
     # A group, because that is what Celery's clients find among the failed task's children.
     alone = group([errback], app=app)

@@ -1,6 +1,7 @@
-"""Helpers for options that take one value or several."""
+"""Helpers for values that come in more than one shape."""
 
 from collections.abc import Iterable, Mapping
+from types import CoroutineType
 from typing import Any
 
 
@@ -8,3 +9,12 @@ def maybe_list(value: Any) -> Any:
     """Wrap a single value in a list. None stays None; a string or a signature is a single value."""
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
     return value if value is None or several else [value]
+
+
+def awaited(value: Any) -> Any:
+    """Return what the app's code has returned, or if that is a coroutine, run it for its value."""
+    if type(value) is not CoroutineType:
+        return value
+    from potatoq.utils.coroutines import complete  # asyncio is slow to import
+
+    return complete(value)

@@ -11,6 +11,7 @@ from potatoq import signals, states
 from potatoq.app.running.time_limits import time_limits
 from potatoq.app.task import Task
 from potatoq.exceptions import Ignore, Reject, Retry
+from potatoq.utils.functional import awaited
 from potatoq.worker import reporting
 from potatoq.worker.board import HARD_DEADLINE, SOFT_DEADLINE, STARTED_AT
 from potatoq.worker.outages import UNREACHABLE
@@ -60,7 +61,7 @@ def _call(attempt: Attempt, task: Task[..., Any], soft_deadline: float) -> Outco
             # Set only here, so that a soft limit never raises into our own code.
             cells[SOFT_DEADLINE] = soft_deadline
             task.before_start(request.id, request.args, request.kwargs)
-            return Succeeded(body(*request.args, **request.kwargs))
+            return Succeeded(awaited(body(*request.args, **request.kwargs)))
         finally:
             cells[SOFT_DEADLINE] = 0
             attempt.end_if_cancelled()

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import functools
 import json
 import multiprocessing
 import os
@@ -216,3 +217,44 @@ async def stumbles(self, key, how):
     if how == "once" and self.request.retries:
         return await awaits(key)
     raise {"once": KeyError(), "cancelled": asyncio.CancelledError(), "timeout": TimeoutError()}[how]
+
+
+def behind_a_plain_function(function):
+    return lambda *args: function(*args)
+
+
+@app.task(name="jobs.hidden")
+@behind_a_plain_function
+async def hidden(key):
+    await asyncio.sleep(0)
+    return key
+
+
+class AwaitingHooks(Task):
+    async def on_retry(self, error, task_id, args, kwargs, einfo):
+        await asyncio.sleep(0)
+        note("on_retry", args[0])
+
+
+async def refuse(key):
+    await asyncio.sleep(0)
+    raise KeyError(key)
+
+
+@app.task(
+    base=AwaitingHooks, name="jobs.wrapped", autoretry_for=(KeyError,), max_retries=1, default_retry_delay=0
+)
+@functools.wraps(refuse)
+def wrapped(key):
+    return refuse(key)
+
+
+@app.task(bind=True)
+async def fails_with_an_async_errback(self, key):
+    return self.replace(stumbles.si(key, "timeout").on_error(async_errback.s()))
+
+
+@app.task
+async def async_errback(request, error, traceback):
+    await asyncio.sleep(0)
+    note("errback", request.args[0])

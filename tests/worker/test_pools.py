@@ -39,6 +39,16 @@ def test_an_async_task_is_retried_automatically_and_can_await_another(cluster):
     assert len(cluster.notes("on_retry", "again")) == len(cluster.notes("finish", "again")) == 1
 
 
+def test_a_coroutine_is_awaited_behind_a_decorator_and_as_a_hook_an_errback_or_a_map(cluster):
+    assert cluster.send("hidden", "value").get(30) == "value"
+    assert cluster.dead_letter(cluster.send("wrapped", "wrapped")).error_type == "KeyError"
+    assert cluster.story("wrapped") == ["on_retry"]
+    cluster.send("fails_with_an_async_errback", "errback")
+    cluster.wait("errback", "errback")
+    items = {"task": {"task": "jobs.hidden"}, "it": [1, 2]}
+    assert cluster.client.send_task("celery.map", kwargs=items).get(30) == [1, 2]
+
+
 @pytest.mark.parametrize(("how", "name"), [("cancelled", "CancelledError"), ("timeout", "TimeoutError")])
 def test_an_async_tasks_own_cancellation_or_timeout_is_an_ordinary_failure(cluster, how, name):
     letter = cluster.dead_letter(cluster.send("stumbles", how, how))

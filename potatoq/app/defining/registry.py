@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from inspect import iscoroutinefunction
+from functools import wraps
+from inspect import iscoroutinefunction, unwrap
 from typing import TYPE_CHECKING, Any
 
 from potatoq.app.defining.options import check_options, warn_of_misspelt
 from potatoq.app.running import retries
 from potatoq.exceptions import ImproperlyConfigured, NotRegistered
+from potatoq.utils.functional import awaited
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
     from potatoq.app.task import Task
+
+_HOOKS = ("before_start", "on_success", "on_retry", "on_failure", "after_return")
 
 
 class TaskRegistry(dict[str, "Task[..., Any]"]):
@@ -57,11 +61,18 @@ def prepare(task: Task[..., Any], app: Potatoq) -> None:
     check_options(task)
     if iscoroutinefunction(task.run):  # a class's own method
         vars(task).update(run=_completing(task.run, task.name), _is_async=True)
+    for name in _HOOKS:
+        if iscoroutinefunction(hook := getattr(task, name)):
+            vars(task)[name] = _awaiting(hook)
     retries.add_autoretry(task)
 
 
+def _awaiting(hook: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(hook)(lambda *arguments: awaited(hook(*arguments)))
+
+
 def _completing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    from potatoq.app.coroutines import completing  # asyncio is slow to import
+    from potatoq.utils.coroutines import completing  # asyncio is slow to import
 
     return completing(function, name)
 
@@ -70,8 +81,8 @@ def _attributes(
     app: Potatoq, name: str, function: Callable[..., Any], options: dict[str, Any]
 ) -> dict[str, Any]:
     bound, body = options.pop("bind", False), function
-    if iscoroutinefunction(function):
-        body, options["_is_async"] = _completing(function, name), True
+    if iscoroutinefunction(function) or iscoroutinefunction(unwrap(function)):  # under a plain decorator too
+        body, options["_is_async"] = _completing(function, name), iscoroutinefunction(function)
     if options.pop("pydantic", False):
         from potatoq.app.defining.pydantic_tasks import Models
 

@@ -13,7 +13,7 @@ from potatoq.exceptions import Ignore, Reject, Retry
 from potatoq.protocol.failures import ExceptionInfo
 from potatoq.protocol.ids import new_id
 from potatoq.result import EagerResult
-from potatoq.utils.functional import maybe_list
+from potatoq.utils.functional import awaited, maybe_list
 from potatoq.utils.nodenames import gethostname
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Run:
         started = monotonic()
         try:
             self.task.before_start(*self.call)
-            self.value = self.task._entry_point()(*self.request.args, **self.request.kwargs)
+            self.value = awaited(self.task._entry_point()(*self.request.args, **self.request.kwargs))
         except (Ignore, Reject) as choice:
             self.state, self.value = states.IGNORED if isinstance(choice, Ignore) else states.REJECTED, choice
         except Retry as retry:

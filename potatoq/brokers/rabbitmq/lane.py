@@ -127,7 +127,9 @@ class RabbitMQLane(Lane):
             raise BrokerUnavailable(f"The task cannot wait in RabbitMQ, so its slot waits. {error}") from None
         self._joined[delivery.token] = line
 
-    def _deliveries(self, tokens: Sequence[str], claimed: list[Any], revokes: int, line: str) -> list[Delivery]:
+    def _deliveries(
+        self, tokens: Sequence[str], claimed: list[Any], revokes: int, line: str
+    ) -> list[Delivery]:
         if line:
             claimed, revokes = self._take_from(Line.loads(line), tokens[0])
         deliveries = list(map(delivery_of, tokens, claimed))

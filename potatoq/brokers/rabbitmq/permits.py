@@ -75,7 +75,9 @@ class Permits:
         """Count a start in the supervisor's memory, for a rate that RabbitMQ will not keep."""
         (starts, seconds), now = window_of(gate), monotonic()
         if gate not in self._local_starts:
-            logger.warning("The limit %r holds for each worker, and not for all together. %s", gate.key, refusal)
+            logger.warning(
+                "The limit %r holds for each worker, and not for all together. %s", gate.key, refusal
+            )
         recent = self._local_starts.setdefault(gate, deque([-math.inf] * starts, starts))
         if passed := now - recent[0] >= seconds:
             recent.append(now)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from greenlet import getcurrent, greenlet
 
-from potatoq.app import coroutines
+from potatoq.utils import coroutines
 from potatoq.worker.execution import execute
 from potatoq.worker.shared.threads import ThreadRunner
 

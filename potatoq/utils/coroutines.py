@@ -17,6 +17,7 @@ from functools import cache, wraps
 from typing import Any
 
 from potatoq import current
+from potatoq.utils.functional import awaited
 
 Waiter = Callable[[Coroutine[Any, Any, Any]], Any]
 
@@ -37,16 +38,16 @@ def completing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         coroutine, frame = function(*args, **kwargs), current.frame.get()
         request = frame[1] if frame and frame[0].name == name else None
-        if request is None or request.called_directly or _is_awaited(request):
+        if request is None or request.called_directly or _awaiting.get() == request.id:
             return coroutine
-        return complete(coroutine)
+        return awaited(coroutine)
 
     return run
 
 
 def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Wait for the body of the current run."""
-    outer = _awaiting.set(current.request().id)
+    """Wait for the current run's body, or for one of its hooks."""
+    outer = _awaiting.set(getattr(current.request(), "id", None))
     try:
         return (waiter.get() or block_on)(coroutine)
     finally:
@@ -56,10 +57,6 @@ def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
 def task_loop() -> asyncio.AbstractEventLoop:
     with _starting:
         return _loop_of(os.getpid())
-
-
-def _is_awaited(request: Any) -> bool:
-    return bool(_awaiting.get() == request.id)
 
 
 @cache
