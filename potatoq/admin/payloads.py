@@ -6,6 +6,7 @@ from typing import Any
 from kombu.exceptions import DecodeError
 
 from potatoq.protocol.compression import decompress
+from potatoq.protocol.limits import check_body
 from potatoq.protocol.message import Message, UnreadableMessage
 from potatoq.protocol.serialization import JSON
 
@@ -19,7 +20,9 @@ def plain_payload(message: Message) -> list[Any] | dict[str, Any] | None:
         return None
     compression = message.headers.get("compression")
     try:
-        payload = json.loads(decompress(message.body, compression) if compression else message.body)
+        body = decompress(message.body, compression) if compression else message.body
+        check_body(body, True, DecodeError)
+        payload = json.loads(body)
     except DecodeError as error:
         raise UnreadableMessage(str(error)) from error
     except Exception as error:  # each compression has errors of its own

@@ -7,16 +7,11 @@ from io import BytesIO
 from typing import Any
 
 from kombu import compression as registry
-from kombu.exceptions import DecodeError, EncodeError
+from kombu.exceptions import DecodeError
 
 from potatoq.exceptions import ImproperlyConfigured
+from potatoq.protocol import limits
 
-MAX_DECOMPRESSED_BYTES = 128 * 2**20
-
-_TOO_LARGE = (
-    f"A compressed body may hold at most {MAX_DECOMPRESSED_BYTES >> 20} MiB. "
-    "Store the data elsewhere and pass a reference to it."
-)
 # Modules whose `open` reads a stream a piece at a time.
 _STREAMING_MODULES = {"bz2", "gzip", "lzma", "backports.zstd", "compression.zstd"}
 
@@ -33,21 +28,14 @@ def encoder_of(method: str) -> tuple[Callable[[bytes], bytes], str]:
     return encoder, header
 
 
-def compress(body: bytes, method: str) -> tuple[bytes, str]:
-    encoder, header = encoder_of(method)
-    if len(body) > MAX_DECOMPRESSED_BYTES:
-        raise EncodeError(_TOO_LARGE)
-    return encoder(body), header
-
-
 def decompress(body: bytes, method: str) -> bytes:
     try:
         decoder = registry.get_decoder(method)
     except KeyError:
         raise DecodeError(f"Unknown compression {method!r}. Install or register it here too.") from None
-    plain = _read_up_to(MAX_DECOMPRESSED_BYTES + 1, body, decoder)
-    if len(plain) > MAX_DECOMPRESSED_BYTES:
-        raise DecodeError(_TOO_LARGE)
+    limits.check_body(body, False, DecodeError)
+    plain = _read_up_to(limits.MAX_BODY_BYTES + 1, body, decoder)
+    limits.check_body(plain, False, DecodeError)
     return plain
 
 

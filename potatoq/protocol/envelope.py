@@ -3,7 +3,10 @@
 from binascii import a2b_base64, b2a_base64
 from os import urandom
 
+from kombu.exceptions import EncodeError
+
 from potatoq.protocol import json
+from potatoq.protocol.limits import ENVELOPE_TOO_LARGE, MAX_ENVELOPE_BYTES
 from potatoq.protocol.message import Message, UnreadableMessage
 
 
@@ -18,7 +21,7 @@ def pack(message: Message, exchange: str, routing_key: str) -> bytes:
         # Kombu files unacknowledged messages under the tag, so each publish needs its own.
         "delivery_tag": urandom(16).hex(),
     }
-    return json.dumps_compactly(
+    raw = json.dumps_compactly(
         {
             "body": b2a_base64(message.body, newline=False).decode(),
             "content-encoding": message.content_encoding,
@@ -27,9 +30,14 @@ def pack(message: Message, exchange: str, routing_key: str) -> bytes:
             "properties": properties,
         }
     )
+    if len(raw) > MAX_ENVELOPE_BYTES:
+        raise EncodeError(ENVELOPE_TOO_LARGE)
+    return raw
 
 
 def unpack(raw: bytes) -> Message:
+    if len(raw) > MAX_ENVELOPE_BYTES:
+        raise UnreadableMessage(ENVELOPE_TOO_LARGE)
     try:
         envelope = json.loads(raw)
         properties, headers = envelope["properties"], envelope.get("headers") or {}

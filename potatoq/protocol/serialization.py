@@ -9,7 +9,8 @@ from kombu.utils import json as kombu_json
 
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.protocol import json
-from potatoq.protocol.compression import compress, decompress
+from potatoq.protocol.compression import decompress, encoder_of
+from potatoq.protocol.limits import SURELY_WITHIN, TOO_DEEP, check_body
 
 JSON = "application/json"
 PICKLE = "application/x-python-serialize"
@@ -52,11 +53,17 @@ class Codec:
                 body, content_type, encoding = self._serialize(value, serializer)
         except (EncodeError, ImproperlyConfigured):
             raise
+        except RecursionError:
+            raise EncodeError(TOO_DEEP) from None
         except Exception as error:
             raise EncodeError(f"{error}{_model_hint(value)}") from error
+        if len(body) > SURELY_WITHIN:
+            check_body(body, content_type == JSON, EncodeError)
         if not compression:
             return body, content_type, encoding, None
-        body, header = compress(body, compression)
+        compress, header = encoder_of(compression)
+        body = compress(body)
+        check_body(body, False, EncodeError)  # what does not compress grows a little
         return body, content_type, encoding, header
 
     def loads(
@@ -67,6 +74,8 @@ class Codec:
         try:
             if compression:
                 body = decompress(body, compression)
+            if len(body) > SURELY_WITHIN:
+                check_body(body, content_type == JSON, DecodeError)
             decoder = registry._decoders.get(content_type)
             if decoder is kombu_json.loads:
                 return json.loads(body)
@@ -74,11 +83,13 @@ class Codec:
                 return self._unpickle(body, decoder)
             if decoder:
                 return decoder(body)
-            return body if content_encoding.lower() in SKIP_DECODE else body.decode(content_encoding)
+            # Not by the encoding's name, which Python would import a codec for.
+            return body if content_encoding.lower() in SKIP_DECODE else body.decode()
         except (ContentDisallowed, DecodeError):
             raise
         except Exception as error:  # an app's own decoder can raise anything
-            raise DecodeError(f"Cannot read {content_type}: {type(error).__name__}: {error}") from error
+            problem = f"{type(error).__name__}: {error!s:.200}"  # some quote all of the body
+            raise DecodeError(f"Cannot read {content_type}: {problem}") from error
 
     def _check_accepted(self, content_type: str) -> None:
         # Names are resolved late, since an app may register a format after it has listed it.

@@ -13,6 +13,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError, EncodeError
 from potatoq import exceptions
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.protocol import compression as bounded
+from potatoq.protocol import limits
 from potatoq.protocol.serialization import PICKLE, Codec
 
 EVERY_FORMAT = ["json", "pickle", "yaml", "msgpack"]
@@ -128,10 +129,10 @@ def test_decompression_stops_at_the_limit(method, monkeypatch):
     limit = 2**16
     fits, header = compression.compress(bytes(limit), method)
     too_large, _ = compression.compress(bytes(2**24), method)
-    monkeypatch.setattr(bounded, "MAX_DECOMPRESSED_BYTES", limit)
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", limit)
     assert bounded.decompress(fits, header) == bytes(limit)
     with pytest.raises(EncodeError, match="at most"):
-        bounded.compress(bytes(limit + 1), method)
+        Codec(["raw"]).dumps(bytes(limit + 1), "raw", method)
 
     tracemalloc.start()
     try:

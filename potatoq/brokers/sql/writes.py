@@ -7,11 +7,9 @@ from potatoq.brokers.sql.database import Session
 from potatoq.brokers.sql.routing import destinations
 from potatoq.brokers.sql.statements import Row, Step, index_key, notify, step
 from potatoq.brokers.values import Outgoing, StoredResult, UniqueKey
-from potatoq.exceptions import PublishError
 from potatoq.protocol import envelope
 from potatoq.protocol.message import RANK_HEADER, Message
 
-MAX_MESSAGE_BYTES = 128 * 2**20
 MAX_CELERY_PRIORITY = 255
 # Above whatever a producer can ask for.
 EXPEDITED_PRIORITY = 1000
@@ -49,11 +47,6 @@ def publication(batch: Sequence[Outgoing], session: Session, guard: str = "") ->
     reached: dict[tuple[str, str], Sequence[str]] = {}
     for outgoing in batch:
         message, route = outgoing.message, outgoing.route
-        if len(message.body) > MAX_MESSAGE_BYTES:
-            raise PublishError(
-                f"The message has {len(message.body):,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}. "
-                "Store the data elsewhere and pass a reference to it."
-            )
         task_id = message.task_id
         if outgoing.unique:
             steps.append(reservation(outgoing.unique, task_id, guard))

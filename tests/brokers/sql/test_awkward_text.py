@@ -1,6 +1,5 @@
 import pytest
 
-from potatoq.brokers.sql import writes
 from potatoq.brokers.values import ConcurrencyGate, DeadLetter, Settlement, UniqueKey
 from potatoq.exceptions import PublishError
 from potatoq.protocol.ids import new_id
@@ -53,13 +52,8 @@ def test_a_message_of_ten_megabytes_survives_the_trip(broker):
     assert broker.decode(claim(lane_on(broker)).raw).body == body
 
 
-@pytest.mark.parametrize(
-    ("options", "advice"),
-    [({"body": b"x" * 101}, "pass a reference"), ({"queue": "q" * 256}, "255 characters")],
-)
-def test_what_is_past_a_limit_is_refused_when_it_is_sent(connect, sqlite_url, monkeypatch, options, advice):
-    monkeypatch.setattr(writes, "MAX_MESSAGE_BYTES", 100)
+def test_a_queue_name_past_the_limit_is_refused_when_it_is_sent(connect, sqlite_url):
     broker = connect(sqlite_url)
-    with pytest.raises(PublishError, match=advice):
-        send(broker, "refused", **options)
+    with pytest.raises(PublishError, match="255 characters"):
+        send(broker, "refused", queue="q" * 256)
     assert broker.inspection.queues() == []
