@@ -260,6 +260,17 @@ class RabbitMQConsumer(Consumer):
                 caller.reply(token in board.leases and board.leases[token].channel.alive)
             case "park", token, packet:
                 caller.reply(self._park(token, wire.Packet(*packet)))
+            case "doubt", token:
+                board.doubt(token)
+            case "release", tokens:
+                board.offer(board.give_up(tokens))
+                caller.reply(None)
+            case _:
+                self._on_gate_request(caller, request)
+
+    def _on_gate_request(self, caller: Caller, request: Any) -> None:
+        board = self._board
+        match request:
             case "take from", line, token:
                 board.take_from(caller, line, token)
             case "look again", line, seconds:
@@ -270,12 +281,6 @@ class RabbitMQConsumer(Consumer):
                 board.leases[token].permits += keys
             case "start", key, per_second, refusal:
                 caller.reply(self._broker.permits.start_in_this_worker(RateGate(key, per_second), refusal))
-            case "doubt", token if token in board.leases:
-                board.leases[token].doubt()
-                board.offer(board.give_up([token]))
-            case "release", tokens:
-                board.offer(board.give_up(tokens))
-                caller.reply(None)
 
     def _park(self, token: str, packet: wire.Packet) -> bool:
         """Take over the parking of a message, unless its slot had better do that itself."""

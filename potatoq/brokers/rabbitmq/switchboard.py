@@ -137,6 +137,12 @@ class Switchboard:
             self._reopen(held.permits)
             held.permits = ()
 
+    def doubt(self, token: str) -> None:
+        """End a lease whose message may or may not have been copied, and have it judged anew."""
+        for held in self.give_up([token]):
+            held.doubt()
+            self.offer([held])
+
     def hang_up(self, caller: Caller) -> None:
         self.callers.discard(caller)
         self._hungry.discard(caller)
