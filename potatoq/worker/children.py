@@ -36,8 +36,8 @@ class ChildProcess:
     """A forked process. It leads a process group, so that what its tasks start can end with it."""
 
     def __init__(self, main: Callable[[], int], first: Callable[[], None] | None = None) -> None:
-        parent = os.getpid()
         self._exit_code: int | None = None
+        self._lifeline = system.Lifeline()
         # The slot unblocks these once its own handlers are in place.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SLOT_SIGNALS)
         try:
@@ -45,8 +45,12 @@ class ChildProcess:
                 self.pid = os.fork()
                 if not self.pid:
                     in_child()
-                    _run_and_exit(main, first, parent)
+                    _run_and_exit(main, first, self._lifeline)
+        except OSError:
+            self._lifeline.close()
+            raise
         finally:
+            self._lifeline.hand_over()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def exit_code(self) -> int | None:
@@ -93,6 +97,7 @@ class ChildProcess:
             pid, status = self.pid, 1 << 8
         if pid and not os.WIFSTOPPED(status):
             self._exit_code = os.waitstatus_to_exitcode(status)
+            self._lifeline.close()
         return bool(pid)
 
 
@@ -136,13 +141,14 @@ def _log_streams_at_rest() -> Iterator[Callable[[], object]]:
         yield locks.pop_all  # in the child, logging has made new locks
 
 
-def _run_and_exit(main: Callable[[], int], first: Callable[[], None] | None, parent: int) -> NoReturn:
+def _run_and_exit(
+    main: Callable[[], int], first: Callable[[], None] | None, lifeline: system.Lifeline
+) -> NoReturn:
     code = 1
     try:
         if first:
             first()
-        system.die_with(parent)
-        os.setpgid(0, 0)
+        lifeline.hold()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         code = _exit_code_of(main)

@@ -1,6 +1,7 @@
 """Every call that depends on the operating system."""
 
 import ctypes
+import fcntl
 import os
 import resource
 import signal
@@ -29,7 +30,53 @@ def die_with(parent: int) -> None:
 def _watch_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
     os._exit(1)
+
+
+class Lifeline:
+    """Like `die_with`, for a child and all that it starts. Make one just before the fork.
+
+    It is a pipe that only the parent can write. Linux signals the reader's whole process group when
+    that end closes, so nothing has to run in the child, which may be stopped or stuck in C code.
+    """
+
+    def __init__(self) -> None:
+        self._parent = os.getpid()
+        self._reader, self._writer = os.pipe()
+        _not_for_forks.add(self._writer)
+
+    def hold(self) -> None:
+        """In the child: lead a new process group, and tie it to the parent."""
+        os.setpgid(0, 0)
+        _not_for_forks.add(self._reader)
+        if sys.platform != "linux":
+            return die_with(self._parent)
+        fcntl.fcntl(self._reader, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(self._reader, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(self._reader, fcntl.F_SETFL, os.O_ASYNC)
+        if os.getppid() != self._parent:
+            os._exit(1)
+
+    def hand_over(self) -> None:
+        """In the parent, after the fork."""
+        os.close(self._reader)
+
+    def close(self) -> None:
+        """In the parent, once the child has ended."""
+        _not_for_forks.remove(self._writer)
+        os.close(self._writer)
+
+
+def _close_in_fork() -> None:
+    while _not_for_forks:
+        descriptor = _not_for_forks.pop()
+        os.closerange(descriptor, descriptor + 1)  # gevent's `close` would use the parent's hub
+
+
+_not_for_forks: set[int] = set()
+os.register_at_fork(after_in_child=_close_in_fork)
 
 
 def peak_memory() -> int:

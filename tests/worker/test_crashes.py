@@ -113,9 +113,12 @@ def test_a_task_that_finishes_during_a_restart_of_the_broker_is_not_repeated(pro
         assert len(cluster.notes("start", "job")) == 1
 
 
-def test_slots_die_with_their_supervisor(cluster):
-    worker = cluster.worker(slots=2)
+def test_slots_and_what_their_tasks_started_die_with_their_supervisor(cluster):
+    worker = cluster.worker(slots=3)
     cluster.begin("hog", "long", 600)
+    cluster.send("spawn", "parent")
+    (child,) = cluster.wait("child", "parent")
+    assert child.detail in [process.pid for process in worker.members()]
     worker.signal(signal.SIGKILL)
     until(lambda: not worker.members())
 
