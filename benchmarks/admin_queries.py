@@ -23,6 +23,7 @@ from tests.brokers.sql.helpers import copy_messages, execute
 
 QUEUE = "q"
 KINDS_OF_FAILURE = 20
+OLD_GROUP = 50  # the oldest failures are of a kind of their own
 
 # Publishing a million messages would take minutes, so these write what it would leave behind.
 PARK_COPIES = """
@@ -35,13 +36,16 @@ end
 BURY_COPIES = """
 INSERT INTO potatoq_dead_letters
 SELECT 'letter' || n, 'q', 'failed', {now} - n / 1e3, TRUE, 'failed' || n, 'failed' || n,
-    'task' || n % {kinds}, 'ValueError', 1, 0, '', length(raw), '', '', raw
+    CASE WHEN n > {count} - {old} THEN 'old' ELSE 'task' || n % {kinds} END,
+    'ValueError', 1, 0, '', length(raw), '', '', raw
 FROM generate_series(1, {count}) AS n, (SELECT raw FROM potatoq_messages LIMIT 1) AS model
 """
 
 
 def fill_postgres(delayed_count: int, failed_count: int) -> None:
-    execute(URL, BURY_COPIES.format(now=time.time(), kinds=KINDS_OF_FAILURE, count=failed_count))
+    execute(
+        URL, BURY_COPIES.format(now=time.time(), kinds=KINDS_OF_FAILURE, old=OLD_GROUP, count=failed_count)
+    )
     copy_messages(URL, delayed_count, "delayed")
     with psycopg.connect(URL, autocommit=True) as connection:
         connection.execute("VACUUM ANALYZE")  # as autovacuum would within a minute
@@ -55,7 +59,8 @@ def fill_redis(broker: Any, delayed_count: int, failed_count: int) -> None:
     for first in range(1, failed_count, 100):
         plan = store.plan()
         for n in range(first, first + 100):
-            names = f"failed{n}", f"task{n % KINDS_OF_FAILURE}", "ValueError"
+            task = "old" if n > failed_count - OLD_GROUP else f"task{n % KINDS_OF_FAILURE}"
+            names = f"failed{n}", task, "ValueError"
             dead_letters.add(
                 plan, store, DeadLetter(f"letter{n}", QUEUE, raw, "failed", now - n / 1e3, True, *names)
             )
@@ -88,6 +93,7 @@ def queries(app: Potatoq) -> dict[str, Callable[[], object]]:
         "failed-page": lambda: (
             failed.groups(broker),
             [*islice(failed.select(broker, failed.Selection()), 50)],
+            [*islice(failed.select(broker, failed.Selection(task="old")), 50)],
         ),
         "task-page": lambda: [tasks.locate(app, each, 0) for each in ("copy1", "failed500", "unknown")],
         "other-pages": lambda: (schedules.list_entries(app), audit.entries(app)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from potatoq.brokers.inspection import FailureGroup
 
 _DELETE_BATCH = 500
+_MOST_GROUPS_MERGED = 50  # a page of each is read
 # A replay runs now, with all its retries ahead of it.
 _FRESH_START = {"retries": 0, "eta": None, "expires": None}
 
@@ -69,7 +71,7 @@ def select(broker: Broker, selection: Selection) -> Iterator[DeadLetter]:
     now = broker.state.now()
     aged = None if selection.older_than is None else now - selection.older_than
     before = min((time for time in (aged, selection.until) if time is not None), default=None)
-    for letter in _named(broker, selection.ids) if selection.ids else broker.dead_letters.scan(before):
+    for letter in _named(broker, selection.ids) if selection.ids else _candidates(broker, selection, before):
         if selection.newer_than is not None and letter.failed_at < now - selection.newer_than:
             return
         if (before is None or letter.failed_at <= before) and selection.covers(letter):
@@ -82,6 +84,17 @@ def choose(broker: Broker, selection: Selection) -> dict[str, str]:
     Return, by letter and newest first, the id that a person knows it by.
     """
     return {letter.id: letter.task_id or letter.id for letter in select(broker, selection)}
+
+
+def _candidates(broker: Broker, selection: Selection, before: float | None) -> Iterator[DeadLetter]:
+    """Read only the groups that match, so that an old one is not behind every newer failure."""
+    store = broker.dead_letters
+    known = store.counts()
+    wanted = [group for group in known if selection.covers(group)]
+    if len(wanted) == len(known) or len(wanted) > _MOST_GROUPS_MERGED:
+        return store.scan(before)
+    scans = (store.scan(before, group) for group in wanted)
+    return heapq.merge(*scans, key=lambda letter: letter.failed_at, reverse=True)
 
 
 def _named(broker: Broker, ids: Sequence[str]) -> list[DeadLetter]:

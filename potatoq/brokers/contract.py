@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from potatoq.brokers.broadcast import Broadcast
 from potatoq.brokers.inspection import DeadLetters, Inspection
-from potatoq.brokers.shared_state import SharedState
+from potatoq.brokers.shared_state import SharedState, Timetables
 from potatoq.brokers.values import BrokerConfig, Delivery, Gate, Interruption, Outgoing, Settlement
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.protocol import envelope
@@ -44,6 +44,7 @@ class Broker(ABC):
     store_id: str | None = None
 
     state: SharedState
+    timetables: Timetables  # only of a broker that can be a `state_url`
     broadcast: Broadcast
     inspection: Inspection
     dead_letters: DeadLetters

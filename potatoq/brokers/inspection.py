@@ -62,6 +62,10 @@ class Inspection(ABC):
     def ready(self, queue: str, limit: int) -> list[bytes]:
         """Return the bytes of the messages that are next in line, without claiming them."""
 
+    def throttled(self, queue: str, limit: int) -> list[bytes]:
+        """Return the bytes of some messages that wait for a limit, if this broker can show them."""
+        return []
+
     @abstractmethod
     def purge(self, queue: str) -> int:
         """Delete every message of a queue that is not under a lease, and return their number."""
@@ -115,13 +119,17 @@ class FailureGroup(NamedTuple):
     reason: str
     error_type: str
 
+    @classmethod
+    def of(cls, letter: DeadLetter) -> "FailureGroup":
+        return cls(letter.queue, letter.task, letter.reason, letter.error_type)
+
 
 class DeadLetters(ABC):
     """Messages that ended badly, kept for a person to judge. `Lane.turn` adds them."""
 
     @abstractmethod
-    def scan(self, before: float | None = None) -> Iterator[DeadLetter]:
-        """Yield letters, newest first and without their bytes, reading a page at a time."""
+    def scan(self, before: float | None = None, group: FailureGroup | None = None) -> Iterator[DeadLetter]:
+        """Yield all letters or one group's, newest first and without their bytes, a page at a time."""
 
     @abstractmethod
     def find(self, identifier: str) -> list[DeadLetter]:

@@ -70,3 +70,19 @@ class SharedState(ABC):
     @abstractmethod
     def reopen_gate(self, key: str) -> None:
         """Offer what waits at a gate again, since its limit has changed or gone."""
+
+
+class Timetables(ABC):
+    """Named sets of keys in the order of their due times, which a store keeps for a broker that has none."""
+
+    @abstractmethod
+    def write(self, name: str, key: str, due: float | None) -> None:
+        """Set a key's time, or remove the key with None."""
+
+    @abstractmethod
+    def read(self, name: str, after: float, limit: int) -> dict[str, float]:
+        """Return the first keys that are due after a time."""
+
+    @abstractmethod
+    def count(self, name: str, after: float) -> int:
+        """On SQL this reads an index entry for each key that it counts."""

@@ -65,6 +65,17 @@ def test_a_scan_goes_from_new_to_old_and_can_start_in_the_past(broker, worker, b
     assert [one.id for one in broker.dead_letters.scan(before=now - 1)] == ["l2"]
 
 
+def test_a_scan_can_keep_to_one_group(broker, worker, bury):
+    now, name = int(time.time()), "a, b\0" + "x" * 3000
+    old = [bury(worker, f"l{age}", failed_at=now - age, task=name) for age in (1, 2, 3)]
+    bury(worker, "longer name", task=name + "x")
+    bury(worker, "other error", task=name, error_type="KeyError")
+    group = FailureGroup.of(old[0])
+    broker.dead_letters.delete(["l2"])
+    assert [one.id for one in broker.dead_letters.scan(group=group)] == ["l1", "l3"]
+    assert [one.id for one in broker.dead_letters.scan(now - 1, group)] == ["l3"]
+
+
 def test_a_scan_misses_nothing_while_its_reader_deletes_letters_of_one_instant(broker, worker, bury):
     now, ids = time.time(), numbered(250)
     for letter_id in ids:

@@ -77,7 +77,7 @@ class TestOperators:
             ("other", "second"),
         ]
         assert listed[0].due == pytest.approx(now + HOUR, abs=0.01)
-        assert len(broker.inspection.delayed(["q"], 1000)) == 2
+        assert len(broker.inspection.delayed(["q"], 1000)) == broker.inspection.depth("q").delayed == 2
 
     @pytest.mark.needs(Capability.EXACT_PRIORITY)
     def test_end_a_delay_and_the_task_comes_first(self, harness, broker, now, worker):

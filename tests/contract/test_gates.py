@@ -47,6 +47,12 @@ class TestRate:
         assert [worker.id_of(delivery) for delivery in started] == numbered(8)
         assert {delivery.interrupted_runs for delivery in started} == {0}
 
+    @pytest.mark.needs(Capability.INSPECT_QUEUES)
+    def test_operators_see_what_is_throttled(self, harness, broker, worker):
+        line_up(harness, worker, ["passed", "a", "b"], HOURLY)
+        assert {broker.decode(raw).task_id for raw in broker.inspection.throttled("q", 5)} == {"a", "b"}
+        assert len(broker.inspection.throttled("q", 1)) == 1
+
     def test_a_throttled_message_holds_no_lease_and_blocks_nothing(self, harness, worker):
         line_up(harness, worker, ["first"], HOURLY)
         harness.publish("throttled", "free")

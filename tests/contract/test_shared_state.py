@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from potatoq.brokers.contract import Capability
 from potatoq.brokers.shared_state import Swap
 from potatoq.brokers.values import NOTHING_REVOKED
 from tests.contract.harness import HOUR, numbered, task
@@ -100,3 +101,20 @@ def test_a_claim_never_vouches_for_a_revoked_task(harness, worker):
     harness.publish("revoked", "wanted")
     assert worker.claim().unrevoked not in ("revoked", NOTHING_REVOKED)
     assert worker.claim().unrevoked in ("wanted", None)
+
+
+@pytest.mark.needs(Capability.INSPECT_QUEUES)
+def test_a_timetable_is_read_and_counted_from_a_time_on(broker):
+    for key, due in [
+        ("late", 1.0),
+        ("late", 30.5),
+        ("ż\0", 20.0),
+        ("past", 10.0),
+        ("gone", 15.0),
+        ("gone", None),
+    ]:
+        broker.timetables.write("a", key, due)
+    broker.timetables.write("b", "other", 25.0)
+    assert list(broker.timetables.read("a", 10, 5).items()) == [("ż\0", 20.0), ("late", 30.5)]
+    assert broker.timetables.read("a", 0, 1) == {"past": 10.0}
+    assert broker.timetables.count("a", 10) == 2

@@ -50,7 +50,7 @@ class RabbitMQBroker(Broker):
         self.log = store.log if isinstance(store, LogStore) else None
         self.capabilities = _WITH_A_STORE if self._store else frozenset()
         self.state = RabbitMQState(self, store)
-        self.delay_index = DelayIndex(self) if self._store else None
+        self.delay_index = DelayIndex(self, self._store.timetables) if self._store else None
         self.permits, self.lines = Permits(self), Lines(self)
         self.broadcast = RabbitMQBroadcast(self.server)
         self.inspection = RabbitMQInspection(self)

@@ -67,9 +67,13 @@ class RabbitMQDeadLetters(DeadLetters):
             letter = replace(letter, task_id=message.task_id, task=str(message.headers.get("task") or ""))
         self.add(letter)
 
-    def scan(self, before: float | None = None) -> Iterator[DeadLetter]:
+    def scan(self, before: float | None = None, group: FailureGroup | None = None) -> Iterator[DeadLetter]:
         with self._open() as reading:
-            letters = [replace(letter, raw=b"") for letter in reading.newest_first()]
+            letters = [
+                replace(one, raw=b"")
+                for one in reading.newest_first()
+                if group in (None, FailureGroup.of(one))
+            ]
         return (letter for letter in letters if before is None or letter.failed_at < before)
 
     def find(self, identifier: str) -> list[DeadLetter]:
@@ -79,9 +83,7 @@ class RabbitMQDeadLetters(DeadLetters):
             return [letter for letter in reading.newest_first() if letter.task_id == identifier]
 
     def counts(self) -> dict[FailureGroup, int]:
-        return dict(
-            Counter(FailureGroup(one.queue, one.task, one.reason, one.error_type) for one in self.scan())
-        )
+        return dict(Counter(map(FailureGroup.of, self.scan())))
 
     def replay(self, letter_id: str, outgoing: Outgoing) -> bool:
         with self._open() as reading:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from potatoq.brokers.inspection import Delayed
 from potatoq.brokers.rabbitmq import wire
 from potatoq.brokers.rabbitmq.publisher import Shipment
-from potatoq.brokers.shared_state import Swap
+from potatoq.brokers.shared_state import Swap, Timetables
 from potatoq.brokers.values import Delivery
 from potatoq.exceptions import BrokerUnavailable
 from potatoq.protocol.ids import new_id
@@ -28,20 +28,21 @@ logger = logging.getLogger(__name__)
 
 _VOID_SECONDS = 90 * 86400  # the longest stay in the ladder, and a long wait in the queue
 _STALE_SECONDS = 3600  # by then a Celery worker has most likely run it
+_BATCH = 100
 
 
 class DelayIndex:
-    """One space lists a queue's tickets, and one holds the messages of a task id."""
+    """A timetable lists a queue's tickets, and a space holds the messages of a task id."""
 
-    def __init__(self, broker: RabbitMQBroker) -> None:
-        self._broker, self._state = broker, broker.state
+    def __init__(self, broker: RabbitMQBroker, timetables: Timetables) -> None:
+        self._broker, self._state, self._timetables = broker, broker.state, timetables
 
     def enter(self, message: Message, queue: str, due: float) -> str | None:
         """List a message that is about to be parked, and return its ticket."""
         ticket, packet = f"{new_id()}:{message.task_id}", wire.packet(message, "", queue)
         raw = wire.pack(wire.origin("", queue), packet.properties, packet.body)
         try:
-            self._state.write(_of_queue(queue), ticket, repr(due))
+            self._timetables.write(self._of_queue(queue), ticket, due)
             self._state.write(
                 _of_task(message.task_id), ticket, json.dumps([queue, due, b64encode(raw).decode()])
             )
@@ -58,17 +59,20 @@ class DelayIndex:
 
     def remove(self, queue: str, ticket: str) -> None:
         self._state.write(_of_task(_task_id(ticket)), ticket, None)
-        self._state.write(_of_queue(queue), ticket, None)
+        self._timetables.write(self._of_queue(queue), ticket, None)
 
-    def tickets(self, queue: str) -> dict[str, float]:
-        """Return the tickets that are not yet due, and when each is. The cost grows with their number."""
-        now, listed = self._state.now(), self._state.read(_of_queue(queue))
-        for ticket in [ticket for ticket, due in listed.items() if float(due) < now - _STALE_SECONDS]:
-            self.remove(queue, ticket)
-        return {ticket: float(due) for ticket, due in listed.items() if float(due) > now}
+    def count(self, queue: str) -> int:
+        """Count the tickets that are not yet due, and drop some that no Potatoq worker came for."""
+        name, now = self._of_queue(queue), self._state.now()
+        for ticket, due in self._timetables.read(name, 0, _BATCH).items():
+            if due < now - _STALE_SECONDS:
+                self.remove(queue, ticket)
+        return self._timetables.count(name, now)
 
     def soonest(self, queues: Sequence[str], limit: int) -> list[Delayed]:
-        dues = {ticket: due for queue in queues for ticket, due in self.tickets(queue).items()}
+        dues, now = {}, self._state.now()
+        for queue in queues:
+            dues.update(self._timetables.read(self._of_queue(queue), now, limit))
         chosen = sorted(dues, key=dues.__getitem__)[:limit]
         texts = (self._state.read(_of_task(_task_id(ticket))).get(ticket) for ticket in chosen)
         return [_delayed(text) for text in texts if text]
@@ -92,10 +96,15 @@ class DelayIndex:
         return moved
 
     def purge(self, queue: str) -> int:
-        tickets = self.tickets(queue)
-        for ticket in tickets:
-            self._make_void(queue, ticket)
-        return len(tickets)
+        purged = 0
+        while tickets := self._timetables.read(self._of_queue(queue), self._state.now(), _BATCH):
+            for ticket in tickets:
+                self._make_void(queue, ticket)
+            purged += len(tickets)
+        return purged
+
+    def _of_queue(self, queue: str) -> str:
+        return f"amqp:{self._broker.server.virtual_host}:delayed.1:{queue}"
 
     def _take(self, ticket: str, text: str) -> bool:
         return self._state.swap(_of_task(_task_id(ticket)), [Swap(ticket, text, None)])[0]
@@ -104,10 +113,6 @@ class DelayIndex:
         # A role is the one thing in a store that is found by its key and lapses by itself.
         self._state.lead(_void(ticket), "void", _VOID_SECONDS)
         self.remove(queue, ticket)
-
-
-def _of_queue(queue: str) -> str:
-    return f"delayed.1:{queue}"
 
 
 def _of_task(task_id: str) -> str:

@@ -32,9 +32,7 @@ class RabbitMQInspection(Inspection):
         index = self._broker.delay_index
         with self._readers.borrowed() as link:
             ready = topology.ready_in(link, queue)
-        return QueueDepth(
-            ready, None, len(index.tickets(queue)) if index else None, self.withheld(queue).waiting
-        )
+        return QueueDepth(ready, None, index.count(queue) if index else None, self.withheld(queue).waiting)
 
     def delayed_in_all(self) -> int | None:
         if self._broker.delay_index:

@@ -9,7 +9,7 @@ from potatoq.brokers.redis.consumer import RedisConsumer
 from potatoq.brokers.redis.dead_letters import RedisDeadLetters
 from potatoq.brokers.redis.inspection import RedisInspection
 from potatoq.brokers.redis.publisher import Publisher
-from potatoq.brokers.redis.shared_state import RedisState
+from potatoq.brokers.redis.shared_state import RedisState, RedisTimetables
 from potatoq.brokers.redis.store import Store
 from potatoq.brokers.redis.unacked import Unacked
 from potatoq.brokers.redis.upkeep import upkeep
@@ -23,6 +23,7 @@ class RedisBroker(Broker):
         self._publisher = publisher = Publisher(store)
         self.store_id = store.server.store_id
         self.state = RedisState(store, publisher)
+        self.timetables = RedisTimetables(store)
         self.broadcast = RedisBroadcast(store, publisher.router)
         self.unacked = Unacked(store, publisher.router)
         self.inspection = RedisInspection(store, self.unacked)

@@ -16,7 +16,7 @@ _TIME_DIGITS = 17
 
 
 def add(plan: Plan, store: Store, letter: DeadLetter) -> None:
-    group = ",".join(map(label, (letter.queue, letter.task, letter.reason, letter.error_type)))
+    group = _label(FailureGroup.of(letter))
     facts = json.dumps({name: getattr(letter, name) for name in _FACTS})
     index = (label(letter.id), _sortable(letter.failed_at), label(letter.task_id), group)
     plan.step(
@@ -36,12 +36,13 @@ class RedisDeadLetters(DeadLetters):
         self._store = store
         self._publisher = publisher
         self._call = store.server.call
-        self._order, _, self._tasks, self._facts, self._raw, self._counts = store.layout.letters
+        self._order, _, self._tasks, self._facts, self._raw, self._counts, self._groups = store.layout.letters
 
-    def scan(self, before: float | None = None) -> Iterator[DeadLetter]:
-        newest = b"+" if before is None else b"(" + _sortable(before)
-        while page := self._call("ZREVRANGEBYLEX", self._order, newest, "-", "LIMIT", 0, BATCH):
-            found = self._call("HMGET", self._facts, *(member[_TIME_DIGITS:] for member in page))
+    def scan(self, before: float | None = None, group: FailureGroup | None = None) -> Iterator[DeadLetter]:
+        index, prefix = (self._groups, f"{_label(group)} ".encode()) if group else (self._order, b"")
+        newest = b"(" + prefix + (b"~" if before is None else _sortable(before))
+        while page := self._call("ZREVRANGEBYLEX", index, newest, b"[" + prefix, "LIMIT", 0, BATCH):
+            found = self._call("HMGET", self._facts, *(one[len(prefix) + _TIME_DIGITS :] for one in page))
             yield from (_read(facts, b"") for facts in found if facts)
             newest = b"(" + page[-1]
 
@@ -80,6 +81,10 @@ class RedisDeadLetters(DeadLetters):
         for letter_id in letter_ids:
             plan.step("delete_letter", keys, label(letter_id))
         return len(self._store.run(plan))
+
+
+def _label(group: FailureGroup) -> str:
+    return ",".join(map(label, group))
 
 
 def _sortable(time: float) -> bytes:

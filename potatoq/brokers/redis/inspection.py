@@ -43,6 +43,10 @@ class RedisInspection(Inspection):
                 found += reversed(call("LRANGE", key, -wanted, -1))
         return found + ranked("(0", "+inf")
 
+    def throttled(self, queue: str, limit: int) -> list[bytes]:
+        members = self._store.server.call("ZRANGE", self._layout.queue(queue).throttled, 0, limit - 1)
+        return [member.partition(b"\n")[2] for member in members]
+
     def purge(self, queue: str) -> int:
         plan, keys, inboxes = self._store.plan(), self._layout.queue(queue), self._inboxes(queue)
         counts = self._count(plan, queue, inboxes)

@@ -63,7 +63,13 @@ class Layout:
         self.held, self.revoked, _, self.lines, self.gates, _ = self.shared
         self.queues = self.ours("queues")
         self.letters = self._several(
-            "dead:order", "dead:evictable", "dead:tasks", "dead:facts", "dead:raw", "dead:counts"
+            "dead:order",
+            "dead:evictable",
+            "dead:tasks",
+            "dead:facts",
+            "dead:raw",
+            "dead:counts",
+            "dead:groups",
         )
 
     def ours(self, *parts: str) -> bytes:

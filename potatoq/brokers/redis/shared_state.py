@@ -6,7 +6,7 @@ from potatoq.brokers.redis.layout import label, name_of
 from potatoq.brokers.redis.plan import batches, milliseconds
 from potatoq.brokers.redis.publisher import Publisher
 from potatoq.brokers.redis.store import Store
-from potatoq.brokers.shared_state import SharedState, Swap
+from potatoq.brokers.shared_state import SharedState, Swap, Timetables
 from potatoq.brokers.values import UniqueKey
 
 
@@ -100,3 +100,25 @@ class RedisState(SharedState):
 def _encode(key: str) -> bytes:
     """A task id comes from JSON, which can carry a lone surrogate."""
     return key.encode(errors="surrogatepass")
+
+
+class RedisTimetables(Timetables):
+    def __init__(self, store: Store) -> None:
+        self._call, self._layout = store.server.call, store.layout
+
+    def write(self, name: str, key: str, due: float | None) -> None:
+        self._call(
+            *(("ZREM", self._key(name)) if due is None else ("ZADD", self._key(name), due)), label(key)
+        )
+
+    def read(self, name: str, after: float, limit: int) -> dict[str, float]:
+        flat = self._call(
+            "ZRANGEBYSCORE", self._key(name), f"({after}", "+inf", "WITHSCORES", "LIMIT", 0, limit
+        )
+        return dict(zip(map(name_of, flat[::2]), map(float, flat[1::2]), strict=True))
+
+    def count(self, name: str, after: float) -> int:
+        return int(self._call("ZCOUNT", self._key(name), f"({after}", "+inf"))
+
+    def _key(self, name: str) -> bytes:
+        return self._layout.ours("timetable", name)

@@ -14,7 +14,7 @@ from potatoq.brokers.sql.dead_letters import SqlDeadLetters
 from potatoq.brokers.sql.inspection import SqlInspection
 from potatoq.brokers.sql.joining import joining, session_for
 from potatoq.brokers.sql.routing import bindings_of
-from potatoq.brokers.sql.state import SqlState
+from potatoq.brokers.sql.state import SqlState, SqlTimetables
 from potatoq.brokers.values import BrokerConfig, Outgoing
 from potatoq.exceptions import BrokerUnavailable, PublishError
 
@@ -30,6 +30,7 @@ class SqlBroker(Broker):
         self.database = open_database(config.url, options)
         self.store_id = self.database.store_id
         self.state = SqlState(self.database)
+        self.timetables = SqlTimetables(self.database)
         self.broadcast = SqlBroadcast(self.database)
         self.inspection = SqlInspection(self.database)
         self.dead_letters = SqlDeadLetters(self.database, config.dead_letters)

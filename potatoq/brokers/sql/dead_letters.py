@@ -31,12 +31,14 @@ class SqlDeadLetters(DeadLetters):
         self._database, self._limits = database, limits
         self._newest_when_trimmed: list[Row] = []
 
-    def scan(self, before: float | None = None) -> Iterator[DeadLetter]:
+    def scan(self, before: float | None = None, group: FailureGroup | None = None) -> Iterator[DeadLetter]:
+        query, names = ("letter_page_of_group", group._asdict()) if group else ("letter_page", {})
         failed_at, letter_id = sys.float_info.max if before is None else float(before), ""
         while rows := self._database.query(
-            "letter_page", failed_at=failed_at, id=letter_id, limit=PAGE, no_bytes=b""
+            query, failed_at=failed_at, id=letter_id, limit=PAGE, no_bytes=b"", **names
         ):
-            yield from map(_read, rows)
+            # The index holds only the start of each name.
+            yield from (letter for letter in map(_read, rows) if group in (None, FailureGroup.of(letter)))
             letter_id, failed_at = rows[-1][0], rows[-1][4]
 
     def find(self, identifier: str) -> list[DeadLetter]:

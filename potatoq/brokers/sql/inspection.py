@@ -51,6 +51,9 @@ class SqlInspection(Inspection):
     def ready(self, queue: str, limit: int) -> list[bytes]:
         return [raw for (raw,) in self._database.query("ready", queue=queue, limit=limit)]
 
+    def throttled(self, queue: str, limit: int) -> list[bytes]:
+        return [raw for (raw,) in self._database.query("throttled", queue=queue, limit=limit)]
+
     def purge(self, queue: str) -> int:
         return purge(self._database, queue)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from potatoq.brokers.shared_state import SharedState, Swap
+from potatoq.brokers.shared_state import SharedState, Swap, Timetables
 from potatoq.brokers.sql import gates, writes
 from potatoq.brokers.sql.database import Database
 from potatoq.brokers.sql.statements import Step, index_key, step
@@ -88,3 +88,17 @@ def _role_key(role: str) -> str:
 
 def _index_keys(keys: Collection[str]) -> list[str]:
     return sorted({index_key(key) for key in keys})
+
+
+class SqlTimetables(Timetables):
+    def __init__(self, database: Database) -> None:
+        self._query = database.query
+
+    def write(self, name: str, key: str, due: float | None) -> None:
+        self._query("delete_due" if due is None else "write_due", name=name, key=key, due=due)
+
+    def read(self, name: str, after: float, limit: int) -> dict[str, float]:
+        return dict(self._query("read_due", name=name, after=float(after), limit=limit))
+
+    def count(self, name: str, after: float) -> int:
+        return int(self._query("count_due", name=name, after=float(after))[0][0])

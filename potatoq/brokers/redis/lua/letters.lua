@@ -1,9 +1,9 @@
--- Dead letters. Their six keys are adjacent in KEYS.
+-- Dead letters. Their seven keys are adjacent in KEYS.
 
 local function letters_at(at)
   return {
     order = key_at(at), evictable = key_at(at + 1), tasks = key_at(at + 2),
-    facts = key_at(at + 3), raw = key_at(at + 4), counts = key_at(at + 5),
+    facts = key_at(at + 3), raw = key_at(at + 4), counts = key_at(at + 5), groups = key_at(at + 6),
   }
 end
 
@@ -20,6 +20,7 @@ local function delete_letter(store, id)
   call('ZREM', store.order, time .. id)
   call('ZREM', store.evictable, time .. id)
   call('ZREM', store.tasks, task_id .. ' ' .. id)
+  call('ZREM', store.groups, group .. ' ' .. time .. id)
   tally(store, group, -1)
   tally(store, 'bytes', -bytes)
   spend(bytes / 16)
@@ -38,6 +39,7 @@ function steps.add_letter(at, id, time, task_id, group, ran_to_end, facts, raw)
   call('ZADD', store.order, 0, time .. id)
   if ran_to_end == '1' then call('ZADD', store.evictable, 0, time .. id) end
   call('ZADD', store.tasks, 0, task_id .. ' ' .. id)
+  call('ZADD', store.groups, 0, group .. ' ' .. time .. id)
   tally(store, group, 1)
   tally(store, 'bytes', bytes)
 end

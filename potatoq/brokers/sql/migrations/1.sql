@@ -84,6 +84,15 @@ CREATE INDEX potatoq_dead_letters_age ON potatoq_dead_letters (failed_at, id, ra
 
 CREATE INDEX potatoq_dead_letters_task ON potatoq_dead_letters (task_key);
 
+-- Cut, since PostgreSQL cannot index a name of any length.
+CREATE INDEX potatoq_dead_letters_group ON potatoq_dead_letters (
+    substr(task, 1, 200), substr(error_type, 1, 200), substr(queue, 1, 200), reason, failed_at, id
+);
+
+CREATE TABLE potatoq_timetables (name TEXT NOT NULL, key TEXT NOT NULL, due DOUBLE PRECISION NOT NULL, PRIMARY KEY (name, key));
+
+CREATE INDEX potatoq_timetables_due ON potatoq_timetables (name, due);
+
 CREATE TABLE potatoq_records (space TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (space, key));
 
 -- Unique keys and roles: names that one owner has for a time.

@@ -13,6 +13,14 @@ SELECT id, queue, :no_bytes, reason, failed_at, ran_to_end, task_id, task, error
     deliveries, retries, worker
 FROM potatoq_dead_letters WHERE (failed_at, id) < (:failed_at, :id) ORDER BY failed_at DESC, id DESC LIMIT :limit
 
+-- name: letter_page_of_group
+SELECT id, queue, :no_bytes, reason, failed_at, ran_to_end, task_id, task, error_type, error, traceback,
+    deliveries, retries, worker
+FROM potatoq_dead_letters
+WHERE substr(task, 1, 200) = substr(:task, 1, 200) AND substr(error_type, 1, 200) = substr(:error_type, 1, 200)
+    AND substr(queue, 1, 200) = substr(:queue, 1, 200) AND reason = :reason AND (failed_at, id) < (:failed_at, :id)
+ORDER BY failed_at DESC, id DESC LIMIT :limit
+
 -- name: find_letters
 SELECT id, queue, raw, reason, failed_at, ran_to_end, task_id, task, error_type, error, traceback,
     deliveries, retries, worker

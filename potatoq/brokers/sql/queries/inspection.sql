@@ -46,6 +46,10 @@ SELECT queue, due, raw FROM potatoq_messages WHERE state = 'delayed' AND task_id
 -- name: ready
 SELECT raw FROM potatoq_messages WHERE state = 'ready' AND queue = :queue ORDER BY priority DESC, place, id LIMIT :limit
 
+-- name: throttled
+SELECT raw FROM potatoq_messages WHERE state = 'throttled' AND queue = :queue
+AND gate IN (SELECT gate FROM potatoq_gate_queues WHERE queue = :queue) LIMIT :limit
+
 -- name: purge_ready
 DELETE FROM potatoq_messages WHERE id IN (
     SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = :queue LIMIT :limit FOR UPDATE SKIP LOCKED

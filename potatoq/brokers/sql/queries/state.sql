@@ -47,3 +47,16 @@ SELECT 1 FROM potatoq_revoked WHERE key IN (SELECT value FROM each(:keys)) AND e
 
 -- name: revoked
 SELECT key FROM potatoq_revoked WHERE expires_at > :now ORDER BY expires_at DESC LIMIT :limit
+
+-- name: write_due
+INSERT INTO potatoq_timetables (name, key, due) VALUES (:name, :key, :due)
+ON CONFLICT (name, key) DO UPDATE SET due = excluded.due
+
+-- name: delete_due
+DELETE FROM potatoq_timetables WHERE name = :name AND key = :key
+
+-- name: read_due
+SELECT key, due FROM potatoq_timetables WHERE name = :name AND due > :after ORDER BY due LIMIT :limit
+
+-- name: count_due
+SELECT count(*) FROM potatoq_timetables WHERE name = :name AND due > :after
