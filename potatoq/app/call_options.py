@@ -28,7 +28,7 @@ _CALL_OPTIONS = (
 
 def checked_arguments(args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
     args, kwargs = args or (), kwargs or {}
-    if not isinstance(args, list | tuple):
+    if not isinstance(args, (list, tuple)):
         raise TypeError(f"A task's args must be a list or tuple, not {type(args).__name__}. Write (value,).")
     if type(kwargs) is not dict:
         if not isinstance(kwargs, Mapping):

@@ -1,53 +1,44 @@
-"""Turning a call into a message of Celery's protocol 2, and handing that to the broker."""
+"""Handing messages to the broker: at once, in a batch, after a commit, or as a run finishes."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from potatoq import current, signals
+from potatoq import signals
 from potatoq.app import transactions
-from potatoq.app.call_options import (
-    checked_arguments,
-    checked_links,
-    checked_rank,
-    expiry,
-    moment_after,
-    moment_at,
-    nearest_step,
-    warn_if_misspelt,
-)
-from potatoq.app.defining.options import read_option, report_no_effect
-from potatoq.app.running import policies
+from potatoq.app.composer import Composer, Draft
+from potatoq.app.defining.options import report_no_effect
+from potatoq.app.siblings import can_have_siblings
 from potatoq.brokers import open_broker
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import Outgoing, Route
-from potatoq.protocol.message import RANK_HEADER, SENT_HEADER, Message
-from potatoq.utils.nodenames import anon_nodename
-from potatoq.utils.reprs import bounded_repr
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
     from potatoq.app.task import Task
     from potatoq.brokers.contract import Broker
 
-_DELIVERY_MODES = {"transient": 1, "persistent": 2}
-# Options for Kombu's producer. Here every publish is mandatory, confirmed and bound by one deadline.
-_KOMBU_OPTIONS = frozenset({"mandatory", "immediate", "confirm_timeout", "event_dispatcher"})
-
 _Queued = dict[Any, list[Outgoing]]  # by the backend that is to say QUEUED for them
 
 
-class _Gathering(NamedTuple):
+@dataclass(slots=True)
+class _Gathering:
     publisher: Publisher
-    messages: list[Outgoing]
-    queued: _Queued
-    on_commit: set[bool]  # what the calls have asked for
+    messages: list[Outgoing] = field(default_factory=list)
+    queued: _Queued = field(default_factory=dict)
+    on_commit: bool = False  # whether any of the calls has asked for it
+    latest: Draft | None = None
+
+    def add(self, outgoing: Outgoing, backend: Any) -> None:
+        self.messages.append(outgoing)
+        if backend:
+            self.queued.setdefault(backend, []).append(outgoing)
 
 
 _gathering: ContextVar[_Gathering | None] = ContextVar("potatoq.gathering", default=None)
@@ -56,22 +47,19 @@ _gathering: ContextVar[_Gathering | None] = ContextVar("potatoq.gathering", defa
 class _Defaults:
     """The settings that every publish reads."""
 
-    def __init__(self, app: Potatoq) -> None:
-        conf = app.conf
-        self.serializer, self.compression = conf.task_serializer, conf.task_compression
+    def __init__(self, publisher: Publisher) -> None:
+        conf = publisher.app.conf
+        self.composer = Composer(publisher)
         self.timeout, self.retry = conf.task_publish_timeout, conf.task_publish_retry
-        self.delivery_mode, self.repr_levels = conf.task_default_delivery_mode, conf.task_repr_maxlevels
-        self.inherits_priority = conf.task_inherit_parent_priority
         self.sends_events = conf.task_send_sent_event
         self.on_commit = conf.enqueue_on_commit
-        self.has_reply_queue = app.has_reply_queue
         self.revision = conf.revision
 
 
 class Publisher:
     def __init__(self, app: Potatoq, broker: Broker | None = None) -> None:
         self.app, self._other_broker = app, broker
-        self._defaults = _Defaults(app)
+        self._defaults = _Defaults(self)
         self._by_url: dict[str, Publisher] = {}
 
     @property
@@ -129,39 +117,37 @@ class Publisher:
         task: Task[..., Any] | None,
         options: dict[str, Any],
     ) -> str:
-        """Publish one call, and return its id, or that of the task of which it is a duplicate.
-
-        `options` are routed and hold no None. Each step takes its own out, and the rest become properties.
-        """
+        """Publish one call, and return its id, or that of the task of which it is a duplicate."""
         if self._defaults.revision != self.app.conf.revision:
-            self._defaults = _Defaults(self.app)
+            self._defaults = _Defaults(self)
         defaults, take = self._defaults, options.pop
         timeout, retry = take("timeout", defaults.timeout), take("retry", defaults.retry)
-        policy = take("retry_policy", None)
-        retry = retry and (policy is None or _allows_retries(policy))
+        retry = retry and ("retry_policy" not in options or _allows_retries(options["retry_policy"]))
         on_commit = take("enqueue_on_commit", defaults.on_commit)
-        serializer = take("serializer", defaults.serializer)
-        compression = take("compression", defaults.compression)
-        body = _body(args, kwargs, options)
-        headers = self._headers(name, task_id, body, options)
-        unique = policies.take_unique_key(name, task, body, headers, options)
-        due = self._schedule(headers, options)
-        properties = self._properties(task_id, headers, options)
-        route = self.app.amqp.take_address(options)
-        if options:
-            properties.update(_own_properties(options))
-        if signals.before_task_publish.receivers:
-            _announce(name, body, headers, properties, route, policy)
-        data, content_type, encoding, compressed = self.app.codec.dumps(body, serializer, compression)
-        if compressed:
-            headers["compression"] = compressed
-        if defaults.has_reply_queue and properties["reply_to"] == self.app.oid and not current.request():
-            route = replace(route, declare=(*route.declare, self.app.backend.reply_queue))
-        outgoing = Outgoing(Message(data, content_type, encoding, headers, properties), route, due, unique)
-        duplicates = self._dispatch(outgoing, self._backend_to_tell(task, headers), timeout, retry, on_commit)
+        draft = defaults.composer.compose(name, args, kwargs, task_id, task, options)
+        headers = draft.outgoing.message.headers
+        duplicates = self._dispatch(draft, self._backend_to_tell(task, headers), timeout, retry, on_commit)
         if signals.after_task_publish.receivers or signals.task_sent.receivers:
-            _confirm(name, body, headers, route)
+            _confirm(name, draft.body, headers, draft.outgoing.route)
         return duplicates.get(task_id, task_id)
+
+    def sibling_sender(self, signature: Any) -> Callable[[Any], None] | None:
+        """Return a quick way, if there is one, to add members that are like the batch's latest."""
+        gathering = _gathering.get()
+        draft = gathering.latest if gathering and gathering.publisher is self else None
+        if not (gathering and draft and draft.outgoing.message.task_id == signature.id):
+            return None
+        if not can_have_siblings(signature):
+            return None
+        task, sibling = signature.known_task, self._defaults.composer.sibling
+        backend, check = self._backend_to_tell(task, draft.outgoing.message.headers), task._check_call
+
+        def send(member: Any) -> None:
+            args, kwargs, options = member["args"], member["kwargs"], member["options"]
+            check(args, kwargs)
+            gathering.add(sibling(draft, args, kwargs, options["task_id"], options["group_index"]), backend)
+
+        return send
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -174,7 +160,7 @@ class Publisher:
             yield
         if gathered.messages:
             timeout, retry = self._defaults.timeout, self._defaults.retry
-            self._publish(gathered.messages, gathered.queued, timeout, retry, any(gathered.on_commit))
+            self._publish(gathered.messages, gathered.queued, timeout, retry, gathered.on_commit)
 
     @contextmanager
     def capture(self) -> Iterator[list[Outgoing]]:
@@ -184,89 +170,12 @@ class Publisher:
 
     @contextmanager
     def _gather(self) -> Iterator[_Gathering]:
-        gathering = _Gathering(self, [], {}, set())
+        gathering = _Gathering(self)
         previous = _gathering.set(gathering)
         try:
             yield gathering
         finally:
             _gathering.reset(previous)
-
-    def _headers(self, name: str, task_id: str, body: Any, options: dict[str, Any]) -> dict[str, Any]:
-        take, amqp, levels = options.pop, self.app.amqp, self._defaults.repr_levels
-        parent, stamped = current.request(), take("stamped_headers", None)
-        headers = {
-            "lang": "py",
-            "task": name,
-            "id": task_id,
-            "shadow": take("shadow", None),
-            "eta": None,
-            "expires": None,
-            "group": take("group_id", None),
-            "group_index": take("group_index", None),
-            "retries": take("retries", 0),
-            "timelimit": [_limit("time_limit", options), _limit("soft_time_limit", options)],
-            "root_id": take("root_id", None) or (parent and (parent.root_id or parent.id)) or task_id,
-            "parent_id": take("parent_id", None) or (parent and parent.id),
-            "argsrepr": _shown(take("argsrepr", None), body[0], amqp.argsrepr_maxsize, levels),
-            "kwargsrepr": _shown(take("kwargsrepr", None), body[1], amqp.kwargsrepr_maxsize, levels),
-            "origin": take("origin", None) or anon_nodename(),
-            "ignore_result": take("ignore_result", None),
-            "replaced_task_nesting": take("replaced_task_nesting", 0),
-            "stamped_headers": stamped,
-            "stamps": {stamp: take(stamp, None) for stamp in stamped} if stamped else {},
-        }
-        if "headers" in options:
-            headers.update(take("headers"))
-        headers[SENT_HEADER] = time.time()
-        return headers
-
-    def _schedule(self, headers: dict[str, Any], options: dict[str, Any]) -> float | None:
-        """Set the `eta` header, and return when the message is due if that is not yet."""
-        countdown, eta = options.pop("countdown", None), options.pop("eta", None)
-        if not (countdown or eta):
-            return None
-        headers["eta"], due = (
-            moment_after(self.app, "countdown", countdown) if countdown else moment_at(self.app, "eta", eta)
-        )
-        return due if due > time.time() else None
-
-    def _properties(self, task_id: str, headers: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-        queue = options.get("queue")
-        mode = (
-            options.pop("delivery_mode", None)
-            or (queue and queue.exchange.delivery_mode)
-            or self._defaults.delivery_mode
-        )
-        properties = {
-            "correlation_id": task_id,
-            "reply_to": options.pop("reply_to", None) or self.app.thread_oid,
-            "delivery_mode": _DELIVERY_MODES.get(mode) or int(mode),
-            "priority": self._priority(headers, options),
-        }
-        if "expires" in options:
-            headers["expires"], moment = expiry(self.app, options.pop("expires"))
-            properties["expiration"] = str(max(0, round((moment - time.time()) * 1000)))
-        return properties
-
-    def _priority(self, headers: dict[str, Any], options: dict[str, Any]) -> Any:
-        """Return the `priority` property, and set the rank where there is one."""
-        priority, as_received = options.pop("priority", None), options.pop("broker_priority", None)
-        if as_received is not None:
-            return as_received
-        if priority is None:
-            return self._inherited_priority(headers)
-        if not self.app.defaults.ranked_priority:
-            return priority
-        headers[RANK_HEADER] = checked_rank(priority)
-        return nearest_step(priority, self.broker.config.url)
-
-    def _inherited_priority(self, headers: dict[str, Any]) -> Any:
-        parent = current.request() if self._defaults.inherits_priority else None
-        if parent is None:
-            return 0
-        if rank := parent.get(RANK_HEADER):
-            headers[RANK_HEADER] = rank
-        return (parent.delivery_info or {}).get("priority") or 0
 
     def _backend_to_tell(self, task: Task[..., Any] | None, headers: dict[str, Any]) -> Any:
         """Return the backend that should say QUEUED, if any should."""
@@ -275,14 +184,12 @@ class Publisher:
         return (task or self.app).backend
 
     def _dispatch(
-        self, outgoing: Outgoing, backend: Any, timeout: float, retry: bool, on_commit: bool
+        self, draft: Draft, backend: Any, timeout: float, retry: bool, on_commit: bool
     ) -> Mapping[str, str]:
-        gathering = _gathering.get()
+        gathering, outgoing = _gathering.get(), draft.outgoing
         if gathering and gathering.publisher is self:
-            gathering.messages.append(outgoing)
-            gathering.on_commit.add(on_commit)
-            if backend:
-                gathering.queued.setdefault(backend, []).append(outgoing)
+            gathering.add(outgoing, backend)
+            gathering.on_commit, gathering.latest = gathering.on_commit or on_commit, draft
             return {}
         queued = {backend: [outgoing]} if backend else {}
         held = self._outbox_messages()
@@ -357,49 +264,6 @@ def _allows_retries(policy: Mapping[str, Any]) -> bool:
         "retry_policy", "Publishing is tried until task_publish_timeout, unless max_retries is 0."
     )
     return True
-
-
-def _body(args: Any, kwargs: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    (args, kwargs), take = checked_arguments(args, kwargs), options.pop
-    workflow = {
-        "callbacks": checked_links("link", take("link")) if "link" in options else None,
-        "errbacks": checked_links("link_error", take("link_error")) if "link_error" in options else None,
-        "chain": take("chain", None),
-        "chord": take("chord", None),
-    }
-    return args, kwargs, workflow
-
-
-def _own_properties(options: dict[str, Any]) -> dict[str, Any]:
-    for option in options:
-        warn_if_misspelt(option)
-    return {key: value for key, value in options.items() if key not in _KOMBU_OPTIONS}
-
-
-def _shown(given: str | None, value: Any, limit: int, levels: int | None) -> str:
-    if given is not None:
-        return given
-    return bounded_repr(value, limit, levels) if value else repr(value)
-
-
-def _limit(option: str, options: dict[str, Any]) -> float | None:
-    # A worker could only dead-letter a message whose limit is not a number.
-    return read_option(option, options.pop(option)) if option in options else None
-
-
-def _announce(
-    name: str, body: Any, headers: dict[str, Any], properties: dict[str, Any], route: Route, retry_policy: Any
-) -> None:
-    signals.before_task_publish.send(
-        sender=name,
-        body=body,
-        exchange=route.exchange,
-        routing_key=route.routing_key,
-        declare=list(route.declare),
-        headers=headers,
-        properties=properties,
-        retry_policy=retry_policy or {},
-    )
 
 
 def _confirm(name: str, body: Any, headers: dict[str, Any], route: Route) -> None:

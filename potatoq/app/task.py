@@ -138,12 +138,7 @@ class Task(TaskDeclaration, Generic[P, R]):
         **options: Any,
     ) -> Result[R]:
         app = self._get_app()
-        if self.typing and self._function:
-            try:
-                self._check_arguments(*(args or ()), **(kwargs or {}))
-            except TypeError:
-                checked_arguments(args, kwargs)  # if this is the cause, it has the clearer message
-                raise
+        self._check_call(args, kwargs)
         shadow = shadow or self.shadow_name(args, kwargs, options)
         options = {**self._get_exec_options(), "ignore_result": self.ignore_result, **options}
         if self._models and options.get("serializer") != "pickle":
@@ -238,6 +233,14 @@ class Task(TaskDeclaration, Generic[P, R]):
         if self.soft_time_limit and self.time_limit and self.soft_time_limit > self.time_limit:
             raise ValueError(f"In {self.name}, soft_time_limit must be less than or equal to time_limit.")
         return {name: value for name in _CALL_OPTIONS if (value := getattr(self, name, None)) is not None}
+
+    def _check_call(self, args: Any, kwargs: Any) -> None:
+        if self.typing and self._function:
+            try:
+                self._check_arguments(*(args or ()), **(kwargs or {}))
+            except TypeError:
+                checked_arguments(args, kwargs)  # if this is the cause, it has the clearer message
+                raise
 
     @cached_property
     def _check_arguments(self) -> Callable[..., None]:

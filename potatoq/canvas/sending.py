@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 from potatoq.brokers.outbox import open_outbox
 from potatoq.canvas import wire
 from potatoq.canvas.flow import Flow, Fork, assign_ids, feed, last_tasks, result_of, store_results
 from potatoq.canvas.lazy import LazyList
-from potatoq.canvas.signatures import Options
+from potatoq.canvas.signatures import Options, Signature
 
 # A generator's members go out at this interval, so that work starts while a slow one still produces.
 _BURST_SECONDS = 0.1
@@ -72,13 +73,14 @@ def _start(flow: Flow, app: Any, now: Options) -> Any:
 
 
 def _start_group(fork: Fork, app: Any, now: Options) -> None:
+    index = 0
     for burst, _ in _bursts(fork):
-        with app.publisher.batch():
-            for index, member in burst:
-                for task in last_tasks(member):
-                    if not task["options"].get("chord"):  # else it counts toward a chord further out
-                        task["options"].update(group_id=fork.id, group_index=index)
-                _start(member, app, now)
+        for member in burst:
+            for task in last_tasks(member):
+                if not task["options"].get("chord"):  # else it counts toward a chord further out
+                    task["options"].update(group_id=fork.id, group_index=index)
+            index += 1
+        _start_members(burst, app, now)
 
 
 def _start_chord(header: Fork, body: Flow, app: Any, now: Options) -> None:
@@ -95,15 +97,34 @@ def _start_chord(header: Fork, body: Flow, app: Any, now: Options) -> None:
         header.members = list(header.members)
     size = 0
     for burst, is_last in _bursts(header):
-        for _, member in burst:
+        for member in burst:
             for task in last_tasks(member):
                 task["options"].update(chord=callback, group_id=header.id, group_index=size)
                 size += 1
         if is_last:
             _announce(header, size, callback, app)
-        with app.publisher.batch():
-            for _, member in burst:
-                _start(member, app, now)
+        _start_members(burst, app, now)
+
+
+def _start_members(members: list[Flow], app: Any, now: Options) -> None:
+    """Send members in one batch. Of several that are alike, only the first is worked out in full."""
+    with app.publisher.batch():
+        for likeness, (first, *others) in groupby(members, _likeness):
+            _start(first, app, now)
+            send_sibling = others and likeness and app.publisher.sibling_sender(first[0])
+            for member in others:
+                if send_sibling:
+                    send_sibling(member[0])
+                else:
+                    _start(member, app, now)
+
+
+def _likeness(member: Flow) -> object:
+    """Return what a lone task has besides its arguments and ids."""
+    task = member[0]
+    if len(member) > 1 or type(task) is not Signature or "group_index" not in task["options"]:
+        return None
+    return task["task"], task._type, task._app, {**task["options"], "task_id": None, "group_index": None}
 
 
 def _announce(header: Fork, size: int, body: Options, app: Any) -> None:
@@ -119,16 +140,16 @@ def _announce(header: Fork, size: int, body: Options, app: Any) -> None:
     backend.chords.set_size(header.id, size)
 
 
-def _bursts(fork: Fork) -> Iterator[tuple[list[tuple[int, Flow]], bool]]:
-    """Yield the numbered members in lots, and whether each lot is the last."""
+def _bursts(fork: Fork) -> Iterator[tuple[list[Flow], bool]]:
+    """Yield the members in lots, and whether each lot is the last."""
     if not isinstance(fork.members, LazyList):
-        yield list(enumerate(fork.members)), True
+        yield fork.members, True
         return
-    burst: list[tuple[int, Flow]] = []
+    burst: list[Flow] = []
     due = time.monotonic() + _BURST_SECONDS
-    for numbered in enumerate(fork.members):
+    for member in fork.members:
         if burst and time.monotonic() > due:
             yield burst, False
             burst, due = [], time.monotonic() + _BURST_SECONDS
-        burst.append(numbered)
+        burst.append(member)
     yield burst, True

@@ -58,10 +58,10 @@ def header_fields(message: Message) -> dict[str, Any]:
 
 
 def _protocol_2_fields(payload: Any, headers: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(payload, list | tuple) or len(payload) != 3:
+    if not isinstance(payload, (list, tuple)) or len(payload) != 3:
         raise UnreadableMessage("the body is not [args, kwargs, workflow]")
     args, kwargs, workflow = payload
-    if not isinstance(workflow, dict | None):
+    if not (workflow is None or isinstance(workflow, dict)):
         raise UnreadableMessage("the body's third item is not an object")
     return {**headers, **(workflow or {}), "args": args, "kwargs": kwargs}
 
@@ -102,7 +102,7 @@ def _check(fields: dict[str, Any]) -> None:
         raise UnreadableMessage("the message names no task")
     if not isinstance(fields.get("id"), str):
         fields["id"] = _id_as_text(fields.get("id"))
-    if not (isinstance(fields["args"], list | tuple) and isinstance(fields["kwargs"], dict)):
+    if not (isinstance(fields["args"], (list, tuple)) and isinstance(fields["kwargs"], dict)):
         raise UnreadableMessage("args must be a list, and kwargs an object")
     if not isinstance(fields.get("retries"), int):
         if fields.get("retries") is not None:

@@ -14,6 +14,8 @@ _BRACKETS: dict[type, tuple[str, str]] = {
 
 def bounded_repr(value: Any, limit: int = 1024, levels: int | None = 3) -> str:
     """Return at most `limit` characters and "...". Containers nested deeper than `levels` are elided."""
+    if type(value) is dict and not value:
+        return "{}"
     try:
         text = repr(value) if _is_small(value, limit) else _join(_pieces(value, limit, levels or 50), limit)
     except Exception as error:  # an argument's own __repr__ must not stop its task

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kombu.exceptions import ContentDisallowed, DecodeError
-
 from potatoq.app.context import Context
+
 from potatoq.brokers.rabbitmq import wire
 from potatoq.exceptions import ImproperlyConfigured, SecurityError
 from potatoq.protocol import control, envelope
