@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -19,8 +20,10 @@ from potatoq.protocol import failures, results
 from potatoq.protocol.compression import encoder_of
 from potatoq.protocol.results import Record, ResultBase
 from potatoq.protocol.serialization import PICKLE, Codec, content_type_of
+from potatoq.utils.installed import celery_is_before
 from potatoq.utils.printable import mask_passwords
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 get_current_task = current.task
@@ -63,9 +66,7 @@ class Backend(ChordHooks):
         self.app, self.url = app, url
         self.serializer: str = serializer or conf.result_serializer
         self.content_type, self.content_encoding = content_type_of(self.serializer)
-        self.compression: str | None = conf.get("result_compression") or None
-        if self.compression:
-            encoder_of(self.compression)
+        self.compression = _compression_of(app)
         accept = accept or conf.get("result_accept_content")
         self.codec: Codec = app.codec.accepting(accept) if accept else app.codec
         self.expires = self.prepare_expires(expires)
@@ -267,11 +268,11 @@ class Backend(ChordHooks):
         return self.codec.loads(body, self.content_type, self.content_encoding, compression)
 
     def decode_result(self, payload: bytes | str) -> Record:
-        return self.meta_from_decoded(self.decode(payload))
+        return self.meta_from_decoded(results.checked_record(self.decode(payload)))
 
     def meta_from_decoded(self, meta: Record) -> Record:
         if meta["status"] in self.EXCEPTION_STATES:
-            meta["result"] = self.exception_to_python(meta["result"])
+            meta["result"] = self.exception_to_python(meta.get("result"))
         return meta
 
     def encode_result(self, result: Any, state: str) -> Any:
@@ -326,6 +327,16 @@ class Backend(ChordHooks):
 
     def close(self) -> None:
         """Drop this process's connections. A later call opens new ones."""
+
+
+def _compression_of(app: Any) -> str | None:
+    method: str | None = app.conf.get("result_compression") or None
+    if method and app.defaults.like_celery and celery_is_before(5, 7):
+        logger.warning("result_compression has no effect: the installed Celery cannot read such results.")
+        return None
+    if method:
+        encoder_of(method)
+    return method
 
 
 def unpickle_backend(*_: Any) -> Any:

@@ -17,6 +17,7 @@ from potatoq.brokers.values import StoredResult
 from potatoq.exceptions import BackendError
 from potatoq.protocol import results
 from potatoq.protocol.results import Record
+from potatoq.utils.installed import celery_is_before
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,10 @@ class KeyValueBackend(Backend):
         if beside_broker:
             self.transport_options = {**app.broker.config.transport_options, **self.transport_options}
         prefix = self.transport_options.get("global_keyprefix") or ""
-        self.global_keyprefix: str = prefix if prefix[-1:] in ":_-." else f"{prefix}_"
+        # Before 5.5, Celery adds a separator even to a prefix that ends in one.
+        if prefix and (prefix[-1] not in ":_-." or (app.defaults.like_celery and celery_is_before(5, 5))):
+            prefix += "_"
+        self.global_keyprefix: str = prefix
         self.task_keyprefix = self.global_keyprefix + self.task_keyprefix
         self.group_keyprefix = self.global_keyprefix + self.group_keyprefix
         self.extended: bool = conf.result_extended

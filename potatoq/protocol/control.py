@@ -40,7 +40,10 @@ class Command:
                 if isinstance(self.destination, list | tuple)
                 else node == self.destination
             )
-        return not (self.pattern and self.matcher) or matches(node, self.pattern, self.matcher)
+        try:
+            return not (self.pattern and self.matcher) or matches(node, self.pattern, self.matcher)
+        except Exception as error:  # each matcher has errors of its own
+            raise UnreadableMessage(f"its pattern cannot be matched ({type(error).__name__})") from error
 
 
 def read_command(body: Any) -> Command:
@@ -91,7 +94,7 @@ def read_stamps(stamps: Mapping[str, Any] | Iterable[str]) -> dict[str, Any]:
     if isinstance(stamps, Mapping):
         return dict(stamps)
     found: dict[str, Any] = {}
-    for text in [stamps] if isinstance(stamps, str) else stamps:
+    for text in stamps if isinstance(stamps, Iterable) and not isinstance(stamps, str) else [stamps]:
         name, separator, value = str(text).partition("=")
         if not (name and separator):
             raise ValueError(f"Write a stamp as name=value, not {text!r}.")

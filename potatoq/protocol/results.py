@@ -3,6 +3,8 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from kombu.exceptions import DecodeError
+
 from potatoq import states
 
 Record = dict[str, Any]
@@ -38,6 +40,12 @@ def new_record(task_id: str, state: str, result: Any, traceback: str | None, req
     if parent := getattr(request, "parent_id", None):
         record["parent_id"] = parent
     return record
+
+
+def checked_record(decoded: Any) -> Record:
+    if not (isinstance(decoded, dict) and isinstance(decoded.get("status"), str)):
+        raise DecodeError("What is stored under the task's id is no result: it has no status.")
+    return decoded
 
 
 def children_of(request: Any) -> list[Any]:

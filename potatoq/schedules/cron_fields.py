@@ -12,7 +12,9 @@ MONTHS = (
 )
 # Celery reads a name by its first three letters, and in any field.
 NAMES = {name[:3]: number for names in (enumerate(WEEKDAYS), enumerate(MONTHS, 1)) for number, name in names}
-PART = re.compile(r"(?:\*|(?P<first>\w+)-(?P<last>\w+))(?:/(?P<step>[0-9]{1,4}))?|(?P<only>\w+)", re.ASCII)
+PART = re.compile(
+    r"(?:\*|(?P<first>\w{1,20})-(?P<last>\w{1,20}))(?:/(?P<step>[0-9]{1,4}))?|(?P<only>\w{1,20})", re.ASCII
+)
 
 
 class ParseException(ValueError):

@@ -3,6 +3,7 @@
 import math
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+_SLOWEST = 1e-9  # once in 30 years. Far below it, the time between two runs overflows.
 
 
 def per_second(rate: str | float | None) -> float:
@@ -14,6 +15,6 @@ def per_second(rate: str | float | None) -> float:
         result = float(count) / _SECONDS[unit.strip() or "s"]
     except (KeyError, ValueError):
         result = math.nan
-    if not 0 <= result < math.inf:
+    if not (result == 0 or _SLOWEST <= result < math.inf):
         raise ValueError(f"{rate!r} is not a rate. Write a count per s, m or h, such as '100/m'.")
     return result

@@ -16,7 +16,7 @@ from potatoq.worker.pools import PoolKind, pool_kind
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
 
-_MEMORY = re.compile(r"(\d+(?:\.\d+)?)\s*(%|[kmg]i?b?)?", re.IGNORECASE)
+_MEMORY = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(%|[kmg]i?b?)?", re.IGNORECASE)
 _UNITS = {"k": 2**10, "m": 2**20, "g": 2**30}
 
 

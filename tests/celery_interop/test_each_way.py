@@ -10,6 +10,7 @@ import uuid
 
 import pytest
 
+from potatoq.utils.installed import celery_is_before
 from tests.support.wait import until
 
 SERIALIZERS = ["json", "pickle", "msgpack", "yaml"]
@@ -152,7 +153,7 @@ def test_an_extended_result_describes_the_call(producer):
     producer("(result := divide.delay(6, divisor=3)).get(timeout=60)")
     described = producer("result.name, list(result.args), result.kwargs, result.retries, result.queue")
     assert described == ("divide", [6], {"divisor": 3}, 0, "celery")
-    assert producer("result.date_done").tzinfo
+    assert producer("result.date_done").tzinfo or celery_is_before(5, 4)
 
 
 def test_an_ignored_result_is_not_stored(producer):

@@ -10,7 +10,7 @@ from tests.support.processes import Processes
 APP = """
 import json, os, sys, zlib
 
-from celery import Celery, canvas
+from celery import Celery, canvas, result
 from tests.canvas.random_workflows import Builder, outcome
 
 app = Celery("mixed", broker=os.environ["URL"], backend=os.environ["URL"])
@@ -29,6 +29,8 @@ def count(request, error, traceback):
 
 
 builder = Builder(app, canvas, queue_of)
+# Before 5.7, Celery's client stops listening for a result when any other handle on it is collected.
+result.AsyncResult.__del__ = lambda _: None
 
 if __name__ == "__main__":
     results = [builder.build(node).delay() for node in json.loads(sys.argv[1])]

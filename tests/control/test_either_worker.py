@@ -12,8 +12,13 @@ import pytest
 
 from potatoq import exceptions
 from potatoq.protocol.ids import new_id
+from potatoq.utils.installed import celery_is_before
 from tests.support.commands import invoke
 from tests.support.wait import until
+
+
+def is_old_celery(site):
+    return site.program == "celery" and celery_is_before(5, 7)
 
 
 def described(result, name, args, **fields):
@@ -90,7 +95,8 @@ def test_a_delayed_task_is_listed_until_it_is_revoked(either):
     assert until(lambda: either.ask("scheduled")) == [
         {"eta": eta.isoformat(), "priority": 6, "request": request}
     ]
-    assert either.ask("query_task", [result.id]) == {result.id: ["scheduled", request]}
+    if not is_old_celery(either):
+        assert either.ask("query_task", [result.id]) == {result.id: ["scheduled", request]}
     assert "flagged as revoked" in either.tell("revoke", result.id)["ok"]
     assert result.id in either.ask("revoked")
     with pytest.raises(exceptions.TaskRevokedError):
@@ -98,6 +104,8 @@ def test_a_delayed_task_is_listed_until_it_is_revoked(either):
 
 
 def test_a_revoke_marks_only_tasks_that_have_not_started(either):
+    if is_old_celery(either):
+        pytest.skip("Before 5.7, Celery marks either every task or none.")
     queued, elsewhere = either.send("add", 1, 2, queue="unserved"), either.app.AsyncResult(new_id())
     either.app.backend.mark_as_started(elsewhere.id)
     with either.holding() as here:

@@ -28,9 +28,9 @@ class Bench:
         def fail(*_, **__):
             raise KeyError("failed")
 
-        @app.task(name="again", bind=True, max_retries=1, shared=False)
-        def again(task, *_, **__):
-            raise task.retry(countdown=0)
+        @app.task(name="again", bind=True, shared=False)
+        def again(task, *_, retried=False, **__):
+            raise KeyError("retried") if retried else task.retry(kwargs={"retried": True}, countdown=0)
 
         @app.task(name="nest", shared=False)
         def nest(depth):
@@ -44,6 +44,7 @@ class Bench:
 
     def __exit__(self, *_):
         self._slot.turns.lane.close()
+        self._slot.seat.crew.consumer.close()
         self.app.close()
 
     def publish(self, body=((), {}, None), headers=(), properties=(), kind=JSON, encoding="utf-8"):

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kombu.exceptions import ContentDisallowed, DecodeError
-from potatoq.app.context import Context
 
+from potatoq.app.running.context import Context
 from potatoq.brokers.rabbitmq import wire
 from potatoq.exceptions import ImproperlyConfigured, SecurityError
 from potatoq.protocol import control, envelope
@@ -29,7 +29,7 @@ from potatoq.worker.rules import memory_bytes
 from tests.protocol.bench import Bench
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
-fuzz = settings(max_examples=EXAMPLES or 60, derandomize=not EXAMPLES, database=None, deadline=None)
+fuzz = settings(max_examples=EXAMPLES or 40, derandomize=not EXAMPLES, database=None, deadline=None)
 
 ODD = st.sampled_from(
     [

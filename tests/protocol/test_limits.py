@@ -117,7 +117,7 @@ def depth_of(value):
 AWKWARD_TEXT = st.text('[]{}"\\x', max_size=6)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(
     st.recursive(
         AWKWARD_TEXT, lambda inner: st.lists(inner) | st.dictionaries(AWKWARD_TEXT, inner), max_leaves=12

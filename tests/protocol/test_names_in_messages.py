@@ -6,9 +6,9 @@ import sys
 import types
 
 import pytest
-from potatoq.app.context import Context
 
 from potatoq import Potatoq, Task
+from potatoq.app.running.context import Context
 from potatoq.worker.control import Panel
 from tests.protocol.bench import Bench
 from tests.worker.cluster import Cluster

@@ -3,6 +3,7 @@
 from functools import cache, lru_cache
 
 from potatoq.app.settings.table import OLD_NAMES, SETTINGS
+from potatoq.utils.installed import celery_is_before
 
 
 def prefix_of(namespace: str | None) -> str:
@@ -35,10 +36,4 @@ def spellings(name: str, namespace: str | None) -> tuple[str, ...]:
 @cache
 def reads_old_names_under_a_namespace() -> bool:
     """Follow the installed Celery, so that a switch changes nothing: before 5.7 it ignores such names."""
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        major, minor = version("celery").split(".")[:2]
-    except PackageNotFoundError:
-        return True
-    return (int(major), int(minor)) >= (5, 7)
+    return not celery_is_before(5, 7)

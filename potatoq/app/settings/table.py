@@ -196,7 +196,7 @@ SECTIONS: dict[str, list[Setting]] = {
         _works("result_chord_expires", DURATION, None, "The same for a chord's counters."),
         _works("result_serializer", TEXT, "json", "The serializer of results."),
         _works("result_accept_content", NAMES, None, "The serializers whose results may be read. Unset, it is accept_content.", "RESULT_ACCEPT_CONTENT"),
-        _works("result_compression", TEXT, None, "The compression of results. Celery reads it from 5.7."),
+        _works("result_compression", TEXT, None, "The compression of results. No effect in a Celery(...) app while a Celery older than 5.7 is installed."),
         _works("result_backend_transport_options", DICT, {}, "Options for the backend, such as global_keyprefix."),
         _inert("result_exchange", "celeryresults", _NO_RESULT_EXCHANGE),
         _inert("result_exchange_type", "direct", _NO_RESULT_EXCHANGE),

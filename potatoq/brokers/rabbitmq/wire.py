@@ -122,7 +122,10 @@ def split(raw: bytes) -> tuple[bytes, bytes, bytes]:
 
 
 def unpack(raw: bytes) -> Message:
-    return read_message(*split(raw))
+    try:
+        return read_message(*split(raw))
+    except IndexError:
+        raise UnreadableMessage("its exchange and routing key are cut short") from None
 
 
 def read_message(origin: bytes, encoded: bytes, body: bytes) -> Message:
