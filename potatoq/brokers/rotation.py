@@ -1,8 +1,15 @@
 """The order in which a slot tries its queues."""
 
 import time
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
+
+from potatoq.brokers.contract import Lane
+from potatoq.brokers.values import Delivery, Settlement
+
+Turn = tuple[list[bool], list[Delivery]]
 
 # How long a queue that was found empty sits out while others have work.
 REST_SECONDS = 0.05
@@ -42,3 +49,39 @@ class Rotation:
                     self._rest_ends = time.monotonic() + REST_SECONDS
                 self._active.remove(queue)
                 self._resting.append(queue)
+
+
+class RotatingLane(Lane):
+    """A lane whose queues take turns. A driver supplies the round trip."""
+
+    def __init__(self) -> None:
+        self._rotation = Rotation([])
+        self._finished: set[str] = set()  # by a turn whose second trip failed, for its repeat to report
+
+    def turn(
+        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
+    ) -> Turn:
+        if len(self.queues) < 2 or not tokens:
+            return self._round_trip(settlements, tokens, self.queues, woken_by)
+        if self._rotation.queues != (queues := list(self.queues)):
+            self._rotation = Rotation(queues)
+        unsettled, deliveries = settlements, []
+        for group in self._rotation.attempts(woken_by):
+            held, deliveries = self._round_trip(unsettled, tokens, group, woken_by)
+            self._finished.update([one.delivery.token for one in compress(unsettled, held)])
+            self._rotation.record(group, deliveries[0].queue if deliveries else None)
+            if deliveries:
+                break
+            unsettled = ()
+        finished, self._finished = self._finished, set()
+        return [one.delivery.token in finished for one in settlements], deliveries
+
+    @abstractmethod
+    def _round_trip(
+        self,
+        settlements: Sequence[Settlement],
+        tokens: Sequence[str],
+        queues: Sequence[str],
+        woken_by: Collection[str],
+    ) -> Turn:
+        """Finish, then claim for each token from the first of `queues` that has work."""

@@ -39,7 +39,7 @@ class SqlListener(Listener):
         self._database, self._address, self._pattern = database, address, pattern
         self._id = new_id()
         self._received: deque[Message] = deque()
-        self._watch = database.watch()
+        self._watch = database.watch(eager=False)
         self._subscribe()
 
     def _subscribe(self) -> None:

@@ -55,7 +55,7 @@ class SqlConsumer(Consumer):
         bell.register(doorbell, select.POLLIN)
         while True:
             queues = self._queues if free_slots else []
-            self._watch.follow([gates.SUBJECT, *map(writes.queue_subject, queues)])
+            self._watch.follow([gates.SUBJECT, *map(writes.queue_subject, queues)] if queues else [])
             work, quiet_for = self._look(queues, free_slots) if queues else ([], timeout)
             left = deadline - time.monotonic()
             if work or left <= 0:
@@ -92,9 +92,9 @@ class SqlConsumer(Consumer):
         self._declined_until[queue] = time.monotonic() + DECLINE_SECONDS
 
     def renew(self, tokens: Collection[str]) -> set[str]:
-        renewal = step("renew", tokens=list(tokens), lease=self._lease)
-        *_, renewed = self._database.run([self._presence(self._queues), *self._transient_bindings, renewal])
-        return set(tokens) - {token for (token,) in renewed}
+        renewal = [step(query, tokens=list(tokens), lease=self._lease) for query in ("renew", "holding")]
+        *_, held = self._database.run([self._presence(self._queues), *self._transient_bindings, *renewal])
+        return set(tokens) - {token for (token,) in held}
 
     def release(self, tokens: Collection[str]) -> None:
         release(self._database, tokens)
@@ -104,8 +104,8 @@ class SqlConsumer(Consumer):
         requeue(self._database, [step("interrupt", token=token, cause=cause.value, priority=priority)])
 
     def peek(self, tokens: Collection[str]) -> list[Delivery]:
-        held = {row[0]: row[1:] for row in self._database.query("peek", tokens=list(tokens))}
-        return [read_delivery(token, held[token]) for token in tokens if token in held]
+        held = {row[0]: row for row in self._database.query("peek", tokens=list(tokens))}
+        return [read_delivery(held[token]) for token in tokens if token in held]
 
     def close(self) -> list[str]:
         queues, self._queues, self._transient_bindings = self._queues, [], []

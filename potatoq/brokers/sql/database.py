@@ -95,7 +95,8 @@ class Database(Session):
         """Return a session within the open transaction of a caller's DB-API connection."""
 
     @abstractmethod
-    def watch(self) -> Watch: ...
+    def watch(self, eager: bool = True) -> Watch:
+        """Without `eager`, a change may be reported some milliseconds later, to spare a busy database."""
 
     @abstractmethod
     def risks(self) -> list[str]:

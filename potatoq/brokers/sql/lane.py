@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from potatoq.brokers.contract import Lane
-from potatoq.brokers.rotation import Rotation
+from potatoq.brokers.rotation import RotatingLane, Turn
 from potatoq.brokers.sql import gates as gating
 from potatoq.brokers.sql import writes
 from potatoq.brokers.sql.database import Database
@@ -12,16 +11,27 @@ from potatoq.brokers.sql.statements import Row, Step, index_key, step
 from potatoq.brokers.values import Delivery, Gate, Interruption, Park, Settlement
 from potatoq.protocol.message import Message
 
-# Each token is a statement, so a pool with thousands of free slots asks for a few at a time.
-CLAIMS_PER_TRIP = 32
+# A pool may have thousands of free slots, and on SQLite all other writers wait for a turn.
+MOST_CLAIMS = 200
 
 
-def read_delivery(token: str, row: Row) -> Delivery:
+def read_delivery(row: Row) -> Delivery:
     """The receipt names the gates that may have room once this delivery has ended."""
-    queue, raw, claimed_at, runs, cause, expedited, gate, unrevoked = row
+    token, queue, raw, claimed_at, runs, cause, expedited, gate, unrevoked = row
     interruption = Interruption(cause) if cause else None
     receipt = [gate] if gate else None
     return Delivery(token, queue, raw, claimed_at, unrevoked, runs, interruption, bool(expedited), receipt)
+
+
+def _read_turn(settlements: Sequence[Settlement], rows: list[Row]) -> Turn:
+    """A row with no queue names a token that held its lease, and any other is a claim."""
+    ended, deliveries = set(), []
+    for row in rows:
+        if row[1] is None:
+            ended.add(row[0])
+        else:
+            deliveries.append(read_delivery(row))
+    return [one.delivery.token in ended for one in settlements], deliveries
 
 
 def release(database: Database, tokens: Collection[str]) -> None:
@@ -42,97 +52,66 @@ def requeue(database: Database, steps: Sequence[Step]) -> int:
     return len(queues)
 
 
-class SqlLane(Lane):
+class SqlLane(RotatingLane):
     def __init__(self, database: Database, lease_seconds: float) -> None:
+        super().__init__()
         self._database = database
         self._lease = float(lease_seconds)
-        self._rotation = Rotation(())
-        self._finished: set[str] = set()  # by a turn that failed later on, and will be repeated
 
-    def turn(
-        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
-    ) -> tuple[list[bool], list[Delivery]]:
-        if len(self.queues) == 1 and tokens:
-            deliveries = self._claim(settlements, list(self.queues), tokens)
+    def _round_trip(
+        self,
+        settlements: Sequence[Settlement],
+        tokens: Sequence[str],
+        queues: Sequence[str],
+        woken_by: Collection[str],
+    ) -> Turn:
+        acknowledged = []
+        for one in settlements:
+            if one.fate or one.follow_ups or one.results or one.delivery.receipt:
+                return self._elaborate_trip(settlements, tokens, queues)
+            acknowledged.append(one.delivery.token)
+        return _read_turn(settlements, self._database.run([self._turn(acknowledged, tokens, queues)])[0])
+
+    def _turn(self, acknowledged: list[str], tokens: Sequence[str] = (), queues: Sequence[str] = ()) -> Step:
+        return "turn", {
+            "acknowledged": acknowledged,
+            "queues": list(queues),
+            "tokens": list(tokens[:MOST_CLAIMS]),
+            "lease": self._lease,
+        }
+
+    def _elaborate_trip(
+        self, settlements: Sequence[Settlement], tokens: Sequence[str], queues: Sequence[str]
+    ) -> Turn:
+        steps = [effect for one in settlements for effect in self._effects(one)]
+        acknowledged = [one.delivery.token for one in settlements if not isinstance(one.fate, Park)]
+        if gates := {gate for one in settlements for gate in one.delivery.receipt or ()}:
+            with self._database.transaction() as transaction:
+                *answers, rows = transaction.run([*steps, self._turn(acknowledged)])
+                for gate in sorted(gates):  # between the two, so that this slot can take what they offer
+                    gating.open_gate(transaction, gate)
+                rows += transaction.run([self._turn([], tokens, queues)])[0]
         else:
-            deliveries = self._rotate(settlements, tokens, woken_by)
-        held = [settlement.delivery.token in self._finished for settlement in settlements]
-        self._finished.clear()
-        return held, deliveries
+            *answers, rows = self._database.run([*steps, self._turn(acknowledged, tokens, queues)])
+        parked = [
+            (parameters["token"], None)
+            for (name, parameters), answer in zip(steps, answers, strict=True)
+            if name == "park" and answer
+        ]
+        return _read_turn(settlements, parked + rows)
 
-    def _rotate(
-        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str]
-    ) -> list[Delivery]:
-        if self._rotation.queues != (wanted := list(self.queues)):
-            self._rotation = Rotation(wanted)
-        unsettled, deliveries = settlements, []
-        for queues in self._rotation.attempts(woken_by) if tokens else ():
-            deliveries = self._claim(unsettled, list(queues), tokens)
-            unsettled = ()
-            self._rotation.record(queues, deliveries[0].queue if deliveries else None)
-            if deliveries:
-                break
-        if unsettled:
-            self._trip(unsettled, [])
-        return deliveries
-
-    def _claim(
-        self, settlements: Sequence[Settlement], queues: list[str], tokens: Sequence[str]
-    ) -> list[Delivery]:
-        deliveries: list[Delivery] = []
-        previous = ""
-        while len(deliveries) < len(tokens):
-            asking = tokens[len(deliveries) : len(deliveries) + CLAIMS_PER_TRIP]
-            claims: list[Step] = []
-            for token in asking:
-                claims.append(
-                    ("claim", {"queues": queues, "token": token, "previous": previous, "lease": self._lease})
-                )
-                previous = token
-            answers = self._trip(settlements, claims)
-            settlements = ()
-            deliveries += [
-                read_delivery(token, rows[0]) for token, rows in zip(asking, answers, strict=True) if rows
-            ]
-            if not answers[-1]:
-                break
-        return deliveries
-
-    def _trip(self, settlements: Sequence[Settlement], claims: list[Step]) -> list[list[Row]]:
-        """Finish, then claim, in one transaction, and return the rows of the claims."""
-        steps: list[Step] = []
-        endings: list[tuple[str, int]] = []
-        gates: list[str] = []
-        for settlement in settlements:
-            steps += self._finish(settlement)
-            endings.append((settlement.delivery.token, len(steps) - 1))
-            gates += settlement.delivery.receipt or ()
-        answers = self._run_opening(steps, gates, claims) if gates else self._database.run(steps + claims)
-        self._finished.update([token for token, position in endings if answers[position]])
-        return answers[len(steps) :]
-
-    def _run_opening(self, finish: list[Step], gates: list[str], claims: list[Step]) -> list[list[Row]]:
-        with self._database.transaction() as transaction:
-            answers = transaction.run(finish)
-            for gate in sorted(set(gates)):
-                gating.open_gate(transaction, gate)
-            return answers + transaction.run(claims)
-
-    def _finish(self, settlement: Settlement) -> list[Step]:
-        """Return steps that all depend on the lease. The last one ends it, and has a row if it held."""
+    def _effects(self, settlement: Settlement) -> list[Step]:
+        """Return the steps of all but an acknowledgement. Each takes effect only while the lease holds."""
         token, fate = settlement.delivery.token, settlement.fate
-        if fate is None and not settlement.follow_ups and not settlement.results:
-            return [("acknowledge", {"token": token})]
-        steps = [step("lock_lease", token=token)]
-        steps += writes.storage(settlement.results, token)
+        steps = writes.storage(settlement.results, token)
         steps += writes.publication(settlement.follow_ups, self._database, token)
         if isinstance(fate, Park):
             priority, task_id = writes.priority_of(fate.message), index_key(fate.message.task_id)
-            parking = step("park", token=token, due=float(fate.due), priority=priority, task_id=task_id)
-            return [*steps, *writes.wake([settlement.delivery.queue]), parking]
-        if fate:
+            steps += writes.wake([settlement.delivery.queue])
+            steps.append(step("park", token=token, due=float(fate.due), priority=priority, task_id=task_id))
+        elif fate:
             steps.append(burial(fate, token))
-        return [*steps, step("acknowledge", token=token)]
+        return steps and [step("lock_lease", token=token), *steps]
 
     def release(self, tokens: Collection[str]) -> None:
         release(self._database, tokens)

@@ -8,7 +8,7 @@ import select
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -32,6 +32,7 @@ from potatoq.brokers.sql.statements import (
 from potatoq.exceptions import ImproperlyConfigured
 
 MIGRATION_SECONDS = 60.0
+OLDEST_POSTGRES = 12  # the first with plan_cache_mode
 
 
 def _translate(text: str) -> str:
@@ -48,7 +49,7 @@ _SOURCES = {name: _translate(text) for name, text in load_queries("postgres").it
 _QUERIES = {name: _numbered(text) for name, text in _SOURCES.items()}
 _PREFER_INDEXES = step("prefer_indexes")
 # The hot path finds its rows by unique keys, for which the planner needs no help.
-_BY_UNIQUE_KEY = {"claim", "acknowledge", "lock_lease", "enqueue", "reserve", "store_result", "notify"}
+_BY_UNIQUE_KEY = {"turn", "lock_lease", "enqueue", "reserve", "store_result", "notify"}
 
 
 def _statements(steps: Sequence[Step]) -> list[Statement]:
@@ -106,7 +107,8 @@ class _CallersTransaction(Session):
         with psycopg.Cursor(self._connection, row_factory=tuple_row) as cursor:
             for query, parameters in steps:
                 values = {name: escape(value) for name, value in parameters.items()}
-                cursor.execute(PARAMETER.sub(r"%(\1)s", _SOURCES[query]), values)
+                # Prepared while the queue was empty, a plan would go on reading all of it.
+                cursor.execute(PARAMETER.sub(r"%(\1)s", _SOURCES[query]), values, prepare=False)
                 answers.append(unescape_rows(cursor.fetchall()) if cursor.description else [])
         return answers
 
@@ -128,13 +130,20 @@ class PostgresDatabase(Database):
         self._pid = os.getpid()
 
     def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
-        deadline = time.monotonic() + (timeout or self.options.timeout)
-        connection = self.borrow(timeout or self.options.timeout)
+        timeout = timeout or self.options.timeout
+        deadline, connection = time.monotonic() + timeout, self.borrow(timeout)
         first = [] if _BY_UNIQUE_KEY.issuperset([name for name, _ in steps]) else [_PREFER_INDEXES]
-        with self.guarding(connection):
-            answers = connection.exchange(_statements([*first, *steps]), deadline)[len(first) :]
+        last = []
+        if (
+            not connection.reads_committed
+        ):  # at a stricter level, slots would keep failing each other's claims
+            first, last = [step("begin"), *first], [step("commit")]
+        try:
+            answers = connection.exchange(_statements([*first, *steps, *last]), deadline)
+        except BaseException as error:
+            self._abandon(connection, error)
         self.give_back(connection)
-        return answers
+        return answers[len(first) : len(first) + len(steps)]
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
@@ -148,16 +157,17 @@ class PostgresDatabase(Database):
         if self._pid != os.getpid():
             # These are the parent's. Dropped in another process, psycopg leaves them open.
             self._idle, self._pid = [], os.getpid()
-        with suppress(IndexError):
-            while True:
+        while True:
+            try:
                 connection = self._idle.pop()
-                try:
-                    connection.drain()
-                except psycopg.Error:
-                    connection.close()  # the server restarted, or ended it while it was idle
-                else:
-                    return connection
-        return self.connect(timeout)
+                connection.drain()
+            except IndexError:
+                break
+            except psycopg.Error:
+                connection.close()  # the server restarted, or ended it while it was idle
+            else:
+                return connection
+        return self._connect(timeout)
 
     def give_back(self, connection: PostgresConnection) -> None:
         if len(self._idle) < self.options.idle_connections:
@@ -167,16 +177,19 @@ class PostgresDatabase(Database):
 
     @contextmanager
     def guarding(self, connection: PostgresConnection) -> Iterator[None]:
-        """On any exception close the connection, which rolls back what it began."""
         try:
             yield
         except BaseException as error:
-            connection.close()
-            if isinstance(error, psycopg.Error):
-                raise explain(error, self._label) from None
-            raise
+            self._abandon(connection, error)
 
-    def connect(self, timeout: float) -> PostgresConnection:
+    def _abandon(self, connection: PostgresConnection, error: BaseException) -> NoReturn:
+        """Close the connection, which rolls back what it began."""
+        connection.close()
+        if isinstance(error, psycopg.Error):
+            raise explain(error, self._label) from None
+        raise error
+
+    def _connect(self, timeout: float) -> PostgresConnection:
         patience = min(timeout, self.options.timeout)
         settings = {"connect_timeout": math.ceil(patience), **self._settings}
         try:
@@ -184,10 +197,20 @@ class PostgresDatabase(Database):
         except psycopg.Error as error:
             raise explain(error, self._label) from None
         with self.guarding(connection):
-            if schema.installed_version(_Conversation(connection, patience)) < schema.VERSION:
-                with _Conversation(connection, MIGRATION_SECONDS).atomic() as transaction:
-                    schema.upgrade(transaction, self.dialect)
+            self._set_up(connection, patience)
         return connection
+
+    def _set_up(self, connection: PostgresConnection, timeout: float) -> None:
+        conversation = _Conversation(connection, timeout)
+        [(pid, isolation, version)] = conversation.query("session_facts")
+        if version // 10_000 < OLDEST_POSTGRES:
+            raise ImproperlyConfigured(f"{self._label} is too old. Use version {OLDEST_POSTGRES} or later.")
+        connection.reads_committed = isolation == "read committed"
+        if schema.installed_version(conversation) < schema.VERSION:
+            with _Conversation(connection, MIGRATION_SECONDS).atomic() as transaction:
+                schema.upgrade(transaction, self.dialect)
+        if pid == connection.announced_pid:  # a pooler makes one up, and may not keep prepared statements
+            connection.prepare(b"potatoq_turn", _QUERIES["turn"][0], time.monotonic() + timeout)
 
     def join(self, connection: Any) -> Session:
         if not isinstance(connection, psycopg.Connection):
@@ -207,7 +230,7 @@ class PostgresDatabase(Database):
             )
         return session
 
-    def watch(self) -> Watch:
+    def watch(self, eager: bool = True) -> Watch:
         return _Notifications(self)
 
     def risks(self) -> list[str]:

@@ -6,12 +6,12 @@ statement. Here a list of statements is one write and one read, and always ends 
 
 from __future__ import annotations
 
-import json
 import select
 import time
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import psycopg
 from psycopg.adapt import Transformer
 from psycopg.pq import ExecStatus, Format
@@ -31,7 +31,7 @@ def _dump(value: Any) -> tuple[bytes | None, int, Format]:
     if isinstance(value, bytes):
         return value, _BYTEA, Format.BINARY
     if isinstance(value, list):  # an array quotes such text just as JSON does
-        return f"{{{json.dumps(value)[1:-1]}}}".encode(), _INFERRED, Format.TEXT
+        return b"{%s}" % msgspec.json.encode(value)[1:-1], _INFERRED, Format.TEXT
     if value is None:
         return None, _INFERRED, Format.TEXT
     kind = _BOOL if isinstance(value, bool) else _INT8 if isinstance(value, int) else _FLOAT8
@@ -45,15 +45,27 @@ class PostgresConnection:
         self._connection, self._libpq = connection, connection.pgconn
         self._adapter = Transformer(connection)
         self._poller = select.poll()
+        self._prepared: dict[bytes, bytes] = {}  # the name of each text
         self.descriptor = self._libpq.socket
+        self.announced_pid = self._libpq.backend_pid
+        self.reads_committed = True  # in a transaction that names no isolation level
         self._libpq.enter_pipeline_mode()
+
+    def prepare(self, name: bytes, text: bytes, deadline: float) -> None:
+        """Have the server parse and plan a statement once, for this session."""
+        self._libpq.send_prepare(name, text)
+        self.exchange([], deadline)
+        self._prepared[text] = name
 
     def exchange(self, statements: Sequence[Statement], deadline: float) -> list[list[Row]]:
         """Send the statements, which are one transaction unless one is open, and return their rows."""
         libpq = self._libpq
         for text, values in statements:
             dumped, types, formats = zip(*map(_dump, values), strict=True) if values else ((), (), ())
-            libpq.send_query_params(text, dumped, types, formats, Format.BINARY)
+            if name := self._prepared.get(text):
+                libpq.send_query_prepared(name, dumped, formats, Format.BINARY)
+            else:
+                libpq.send_query_params(text, dumped, types, formats, Format.BINARY)
         libpq.pipeline_sync()
         while libpq.flush():
             self._await(select.POLLIN | select.POLLOUT, deadline)

@@ -16,7 +16,7 @@ _LASTING = {
     "or old, run `potatoq db upgrade` as a role that may create tables, or apply what `potatoq db schema` "
     "prints.",
     "3F000": "Create the schema that search_path names, and grant this role USAGE on it.",
-    "54000": "Use a shorter name.",
+    "54000": "Use a shorter name or a smaller value.",
     "XX": "The database may be corrupt: see the server's log.",
 }
 # A refused connection has no SQLSTATE, so only its text tells that a retry is pointless.
@@ -27,6 +27,8 @@ _REFUSALS = (
     "pg_hba.conf",
     "permission denied",
     "invalid",
+    "no such database",  # this and the next are PgBouncer's
+    "unsupported startup parameter",
 )
 
 
@@ -36,7 +38,7 @@ def explain(error: psycopg.Error, server: str) -> Exception:
     cause = error.diag.message_primary or str(error).partition("\n")[0]
     problem = f"Cannot use {server}: {cause}."
     if not code and any(words in cause for words in _REFUSALS):
-        return ImproperlyConfigured(f"{problem} Check the URL's user, password and database.")
+        return ImproperlyConfigured(f"{problem} Check the URL's user, password, database and options.")
     if not code or code[:2] in _PASSING:
         return BrokerUnavailable(f"{problem} {_PASSING.get(code, '')}".strip())
     return ImproperlyConfigured(f"{problem} {_LASTING.get(code) or _LASTING.get(code[:2], '')}".strip())

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 import select
 import sqlite3
 import time
@@ -16,49 +14,21 @@ from weakref import WeakSet
 
 from potatoq.brokers.sql import schema
 from potatoq.brokers.sql.database import Database, Options, Session, Transaction, Watch
-from potatoq.brokers.sql.statements import (
-    LIST_TABLE,
-    Row,
-    Step,
-    escape,
-    load_queries,
-    unescape_rows,
-)
+from potatoq.brokers.sql.sqlite_errors import LOCKED, explain, is_busy
+from potatoq.brokers.sql.sqlite_log import Log
+from potatoq.brokers.sql.sqlite_session import SqliteSession, only_read
+from potatoq.brokers.sql.statements import Row, Step
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 
 T = TypeVar("T")
 
 IN_MEMORY = ":memory:"
 OLDEST_SQLITE = (3, 35)  # the first with RETURNING
+# A turn holds the write lock for less time than a sleep takes, so the first retries come at once.
+EAGER_RETRIES = 30
 # SQLite's own waiting backs off to 100 ms, at which a busy worker can starve everyone else.
 LOCK_RETRY_SECONDS = 0.001
-LONGEST_NAP_SECONDS = 0.02
-
-
-def _translate(text: str) -> str:
-    text = LIST_TABLE.sub(r"json_each(\1)", text)
-    return re.sub(r"FOR UPDATE( SKIP LOCKED)?|RETURNING 1$", "", text)
-
-
-_SOURCES = load_queries("sqlite")
-_QUERIES = {name: _translate(text) for name, text in _SOURCES.items()}
-_READS = {name for name, text in _SOURCES.items() if text.startswith(("SELECT", "WITH"))}
-# RETURNING fills a temporary table, which costs more than a small write. These need only a count.
-_COUNTED = {name for name, text in _SOURCES.items() if text.endswith("RETURNING 1")}
-
-_PASSING_FAULTS = {
-    sqlite3.SQLITE_BUSY: "Look for a long transaction, or a stopped process, that holds its lock.",
-    sqlite3.SQLITE_FULL: "Free some disk space. What it has accepted is safe.",
-    sqlite3.SQLITE_IOERR: "Check that its disk is healthy and has space.",
-    sqlite3.SQLITE_PROTOCOL: "Check that it is on a local disk.",
-}
-_LASTING_FAULTS = {
-    sqlite3.SQLITE_READONLY: "Let this user write to the file and to its directory.",
-    sqlite3.SQLITE_CANTOPEN: "Create its directory and let this user write there. In a URL, an absolute path "
-    "follows four slashes, as in sqlite:////var/lib/tasks.db.",
-    sqlite3.SQLITE_CORRUPT: "Restore it from a backup, or save its rows with the sqlite3 shell's .recover.",
-    sqlite3.SQLITE_NOTADB: "Name another file, or restore this one from a backup.",
-}
+SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.002, 0.02
 
 
 def open_file(url: str, options: Options) -> SqliteDatabase:
@@ -85,43 +55,6 @@ def discard_in_memory(url: str) -> None:
     _in_memory.pop(url.rstrip("/"), None)
 
 
-class _Cursor(Transaction):
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._cursor = connection.cursor()
-        self._cursor.row_factory = None  # a caller's connection may have its own
-
-    def run(self, steps: Sequence[Step]) -> list[list[Row]]:
-        now = time.time()
-        answers: list[list[Row]] = []
-        for name, parameters in steps:
-            if name == "claim":
-                answers.append(self._claim(now, **parameters))
-            else:
-                answers.append([] if name == "notify" else self._execute(name, parameters, now))
-        return answers
-
-    def _execute(self, name: str, parameters: dict[str, Any], now: float) -> list[Row]:
-        values: dict[str, Any] = {"now": now}
-        for key, value in parameters.items():
-            values[key] = json.dumps(escape(value)) if type(value) is list else escape(value)
-        self._cursor.execute(_QUERIES[name], values)
-        return [(1,)] * self._cursor.rowcount if name in _COUNTED else unescape_rows(self._cursor.fetchall())
-
-    def _claim(self, now: float, queues: list[str], token: str, previous: str, lease: float) -> list[Row]:
-        """Do what `potatoq_claim` does on PostgreSQL."""
-        values = {"now": now, "token": escape(token), "previous": escape(previous)}
-        for queue in queues:
-            values["queue"] = escape(queue)
-            if rows := self._cursor.execute(_QUERIES["claimable"], values).fetchall():
-                self._cursor.execute(_QUERIES["lease"], (values["token"], now + lease, rows[0][0]))
-                return unescape_rows([rows[0][1:]])
-        return []
-
-    def define(self, statements: Sequence[str]) -> None:
-        for statement in statements:
-            self._cursor.execute(statement)
-
-
 class SqliteDatabase(Database):
     """Threads take turns on one connection, since SQLite has one writer at a time anyway."""
 
@@ -134,97 +67,94 @@ class SqliteDatabase(Database):
             )
         self.path, self.store_id, self.options = path, store_id, options
         self._lock = Lock()
-        self._open: tuple[sqlite3.Connection, _Cursor] | None = None
+        self._session: SqliteSession | None = None
+        self._log: Log | None = None
         self._openings = 0
         with _forking:
             _databases.add(self)
 
     def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
         timeout = timeout or self.options.timeout
-        writes = not _READS.issuperset([name for name, _ in steps])
-        connection, cursor = self._begin(writes, timeout)
+        if only_read(steps):  # a reader waits only while another process recovers the log
+            rows = self._acquire(lambda session: session.run(steps), timeout)
+            self._lock.release()
+            return rows
+        session = self._acquire(_begin, timeout)
         try:
-            if not writes:  # a reader waits only while another process recovers the log
-                return self._patiently(lambda: cursor.run(steps), time.monotonic() + timeout)
-            rows = cursor.run(steps)
-            connection.commit()
+            rows = session.run(steps)
+            self._commit(session)
         except sqlite3.Error as error:
-            raise self._explain(error) from error
+            raise explain(error, self.path) from error
         finally:
-            self._end(connection)
+            self._release()
         return rows
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
-        connection, cursor = self._begin(True, self.options.timeout)
+        session = self._acquire(_begin, self.options.timeout)
         try:
-            yield cursor
-            connection.commit()
+            yield session
+            self._commit(session)
         except sqlite3.Error as error:
-            raise self._explain(error) from error
+            raise explain(error, self.path) from error
         finally:
-            self._end(connection)
+            self._release()
 
-    def _begin(self, writes: bool, timeout: float) -> tuple[sqlite3.Connection, _Cursor]:
-        """Take the thread lock and, to write, the database's. `_end` gives both back."""
-        deadline = time.monotonic() + timeout
-        if not self._lock.acquire(timeout=timeout):
-            raise BrokerUnavailable(
-                f"The SQLite database {self.path} is locked. {_PASSING_FAULTS[sqlite3.SQLITE_BUSY]}"
-            )
-        try:
-            opened = self._open or self._patiently(self._connect, deadline)
-            if writes:
-                self._patiently(lambda: opened[0].execute("BEGIN IMMEDIATE"), deadline)
-        except BaseException:
-            self._end(self._open[0] if self._open else None)
-            raise
-        return opened
+    def _acquire(self, first: Callable[[SqliteSession], T], timeout: float) -> T:
+        """Take the thread lock and do `first`, until the file is not busy. The lock stays taken.
 
-    def _end(self, connection: sqlite3.Connection | None) -> None:
+        It is free between attempts, so a locked file holds up neither readers nor a fork.
+        """
+        deadline, attempts = time.monotonic() + timeout, 0
+        while self._lock.acquire(True, timeout):
+            try:
+                return first(self._session or self._connect())
+            except BaseException as error:
+                self._release()
+                if not isinstance(error, sqlite3.Error | OSError):
+                    raise
+                if not is_busy(error) or (timeout := deadline - time.monotonic()) <= 0:
+                    raise explain(error, self.path) from error
+            attempts += 1
+            if attempts < EAGER_RETRIES:
+                os.sched_yield()
+            else:
+                time.sleep(LOCK_RETRY_SECONDS)
+        raise BrokerUnavailable(f"The SQLite database {self.path} is locked. {LOCKED}")
+
+    def _release(self) -> None:
         try:
-            if connection and connection.in_transaction:
-                connection.rollback()
+            if self._session and self._session.connection.in_transaction:
+                self._session.connection.rollback()
         finally:
             self._lock.release()
 
-    def _patiently(self, action: Callable[[], T], deadline: float) -> T:
-        while True:
-            try:
-                return action()
-            except sqlite3.Error as error:
-                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise self._explain(error) from error
-            time.sleep(LOCK_RETRY_SECONDS)
+    def _commit(self, session: SqliteSession) -> None:
+        session.execute("COMMIT")  # unlike `commit()`, this keeps its statement compiled
+        try:
+            if self._log:
+                self._log.after_commit()
+        except OSError as error:
+            raise explain(error, self.path) from error
 
-    def _connect(self) -> tuple[sqlite3.Connection, _Cursor]:
+    def _connect(self) -> SqliteSession:
         connection = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
-            cursor = _Cursor(connection)
-            connection.execute("PRAGMA page_size = 4096")  # for a new file; larger pages cost more per task
-            installed = schema.installed_version(cursor)
-            connection.execute("PRAGMA journal_mode = WAL")
-            connection.execute(f"PRAGMA synchronous = {'FULL' if self.options.fsync else 'NORMAL'}")
-            connection.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
-            connection.execute("PRAGMA temp_store = MEMORY")
-            if not self.options.fsync:  # a checkpoint still syncs, so that the file cannot be corrupted
-                connection.execute("PRAGMA wal_autocheckpoint = 4000")
+            session = SqliteSession(connection)
+            session.execute("PRAGMA page_size = 4096")  # for a new file; larger pages cost more per task
+            session.execute("PRAGMA temp_store = MEMORY")
+            session.execute("PRAGMA secure_delete = FAST")  # some builds would write each freed page again
+            installed = schema.installed_version(session)
+            log = None if self.path == IN_MEMORY else Log(connection, self.path, self.options.fsync)
             if installed < schema.VERSION:
-                connection.execute("BEGIN IMMEDIATE")
-                schema.upgrade(cursor, self.dialect)
+                schema.upgrade(_begin(session), self.dialect)
                 connection.commit()
         except BaseException:
             connection.close()
             raise
-        self._open = connection, cursor
+        self._session, self._log = session, log
         self._openings += 1
-        return self._open
-
-    def _explain(self, error: sqlite3.Error) -> Exception:
-        problem = f"Cannot use the SQLite database {self.path}: {error}."
-        if advice := _PASSING_FAULTS.get(_code(error)):
-            return BrokerUnavailable(f"{problem} {advice}")
-        return ImproperlyConfigured(f"{problem} {_LASTING_FAULTS.get(_code(error), '')}".strip())
+        return session
 
     def join(self, connection: Any) -> Session:
         if not isinstance(connection, sqlite3.Connection):
@@ -232,8 +162,8 @@ class SqliteDatabase(Database):
                 f"The broker is SQLite, so it cannot join a transaction of {type(connection)}. "
                 "Pass a sqlite3 connection to the broker's file, or a SQLAlchemy connection or session."
             )
-        cursor = _Cursor(connection)
-        file = cursor.query("identity")[0][0]
+        session = SqliteSession(connection)
+        file = session.query("identity")[0][0]
         if not file or os.path.realpath(file) != self.path:
             raise ImproperlyConfigured(
                 f"The connection is to {file or 'a database in memory'}, and the broker is {self.store_id}. "
@@ -241,17 +171,17 @@ class SqliteDatabase(Database):
             )
         if not connection.in_transaction:
             self.query("now")  # sets up the schema and WAL, while the caller holds no lock
-        elif schema.installed_version(cursor) < schema.VERSION:
-            schema.upgrade(cursor, self.dialect)
-        return cursor
+        elif schema.installed_version(session) < schema.VERSION:
+            schema.upgrade(session, self.dialect)
+        return session
 
     def version(self) -> tuple[int, Row]:
         """Return a value that differs after every commit, without reading a table."""
         row = self.query("data_version")[0]
         return self._openings, row
 
-    def watch(self) -> Watch:
-        return _VersionWatch(self)
+    def watch(self, eager: bool = True) -> Watch:
+        return _VersionWatch(self, SHORTEST_NAP_SECONDS if eager else LONGEST_NAP_SECONDS)
 
     def risks(self) -> list[str]:
         self.query("now")
@@ -264,28 +194,29 @@ class SqliteDatabase(Database):
             self._disconnect()
 
     def _disconnect(self) -> None:
-        if self._open and self.path != IN_MEMORY:
-            self._open[0].close()
-            self._open = None
+        if self._session and self._log:  # closing a database in memory would discard it
+            self._log.close()
+            self._session.connection.close()
+            self._session = self._log = None
 
 
-def _code(error: sqlite3.Error) -> int:
-    code: int = getattr(error, "sqlite_errorcode", 0)
-    return code & 0xFF
+def _begin(session: SqliteSession) -> SqliteSession:
+    session.execute("BEGIN IMMEDIATE")
+    return session
 
 
 class _VersionWatch(Watch):
     """SQLite cannot notify, but it can tell in microseconds whether anyone has committed."""
 
-    def __init__(self, database: SqliteDatabase) -> None:
-        self._database = database
-        self._seen: object = None
+    def __init__(self, database: SqliteDatabase, first_nap: float) -> None:
+        self._database, self._first_nap = database, first_nap
+        self._seen: object = None  # None while nothing is followed
 
     def follow(self, subjects: Collection[str]) -> None:
-        self._seen = self._database.version()
+        self._seen = self._database.version() if subjects else None
 
     def wait(self, timeout: float, doorbell: int | None = None) -> None:
-        deadline, nap = time.monotonic() + timeout, 0.002
+        deadline, nap = time.monotonic() + timeout, self._first_nap if self._seen else timeout
         poller = select.poll()
         if doorbell is not None:
             poller.register(doorbell, select.POLLIN)

@@ -41,7 +41,7 @@ def a_worker_s_round(broker):
 def sqlite_instructions(broker, url):
     ticks = []
     broker.state.now()
-    broker.database._open[0].set_progress_handler(lambda: ticks.append(1), 1)
+    broker.database._session.connection.set_progress_handler(lambda: ticks.append(1), 1)
     a_worker_s_round(broker)
     return len(ticks)
 

@@ -5,12 +5,12 @@ from contextlib import closing
 import pytest
 from kombu import Queue
 
-from potatoq.brokers.sql import schema
+from potatoq.brokers.sql import postgres, schema
 from potatoq.brokers.sql.postgres_connection import PostgresConnection
 from potatoq.brokers.values import Settlement, StoredResult
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
 from potatoq.protocol.ids import new_id
-from tests.brokers.sql.helpers import claim, drain, execute, lane_on, send, task
+from tests.brokers.sql.helpers import application_connection, claim, drain, execute, lane_on, send, task
 from tests.support.proxy import Proxy
 from tests.support.wait import until
 
@@ -101,7 +101,7 @@ def test_a_turn_whose_reply_is_lost_is_safe_to_repeat(connect, postgres_url):
         send(broker, "first", "second", "third")
         lane, token = lane_on(broker), new_id()
         finish = [Settlement(claim(lane), follow_ups=[task("follow-up")])]
-        proxy.lose_reply_to(b"potatoq_claim")
+        proxy.lose_reply_to(b"potatoq_turn")
         with pytest.raises(BrokerUnavailable):
             lane.turn(finish, [token])
 
@@ -235,3 +235,44 @@ def test_a_missing_driver_is_answered_with_the_extra_to_install(processes):
             print(error)
     """)
     assert '"postgres" extra' in said
+
+
+def test_a_stricter_default_isolation_level_does_not_reach_our_transactions(
+    connect, postgres_server, postgres_url
+):
+    name = postgres_url.rpartition("/")[2]
+    postgres_server.sql(f"ALTER DATABASE {name} SET default_transaction_isolation = serializable")
+    broker = connect(postgres_url)
+    task_ids = [f"{number:03}" for number in range(200)]
+    send(broker, *task_ids)
+    with ThreadPoolExecutor() as pool:
+        shares = list(pool.map(drain, [broker] * 4))
+    assert sorted(task_id for share in shares for task_id in share) == task_ids
+
+
+def test_a_database_that_publishes_all_its_tables_can_be_the_broker(connect, postgres_url):
+    execute(postgres_url, "CREATE PUBLICATION everything FOR ALL TABLES")
+    broker = connect(postgres_url)
+    broker.check()
+    send(broker, "a")
+    assert not broker.upkeep(["q"], recover=True)
+    assert drain(broker) == ["a"]
+
+
+def test_a_locked_message_does_not_hold_up_the_renewal_of_others(connect, postgres_url):
+    broker = connect(postgres_url)
+    send(broker, "locked", "free")
+    lane = lane_on(broker)
+    tokens = [claim(lane).token, claim(lane).token]
+    execute(postgres_url, "UPDATE potatoq_messages SET due = 0")
+    with closing(application_connection(postgres_url)) as frozen:
+        frozen.execute("SELECT FROM potatoq_messages WHERE task_id = 'locked' FOR UPDATE")
+        assert broker.consumer("worker").renew([*tokens, "stale"]) == {"stale"}
+    assert execute(postgres_url, "SELECT task_id FROM potatoq_messages WHERE due > 0") == [("free",)]
+
+
+def test_a_server_that_is_too_old_is_refused_before_anything_is_created(connect, postgres_url, monkeypatch):
+    monkeypatch.setattr(postgres, "OLDEST_POSTGRES", 99)
+    with pytest.raises(ImproperlyConfigured, match="Use version 99 or later"):
+        connect(postgres_url).check()
+    assert execute(postgres_url, "SELECT to_regclass('potatoq_schema')") == [(None,)]

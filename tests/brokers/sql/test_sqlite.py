@@ -9,22 +9,11 @@ from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishE
 from potatoq.protocol.ids import new_id
 from tests.brokers.sql.helpers import claim, drain, lane_on, send, task
 
-NORMAL, FULL = 1, 2
-
 
 def pragma(broker, text):
     """Run a pragma on the broker's own connection, which is the only one that it affects."""
     broker.state.now()
-    return broker.database._open[0].execute(f"PRAGMA {text}").fetchone()[0]
-
-
-def test_each_commit_is_synced_unless_the_user_opts_out(connect, sqlite_url):
-    careful, quick = connect(sqlite_url), connect(sqlite_url, transport_options={"fsync": False})
-
-    assert (pragma(careful, "journal_mode"), pragma(careful, "synchronous")) == ("wal", FULL)
-    assert pragma(quick, "synchronous") == NORMAL
-    assert not any("power cut" in risk for risk in careful.check())
-    assert any("power cut" in risk for risk in quick.check())
+    return broker.database._session.connection.execute(f"PRAGMA {text}").fetchone()[0]
 
 
 def test_start_up_says_that_sqlite_serves_one_host(connect, sqlite_url):
@@ -148,6 +137,34 @@ def test_a_forked_child_keeps_what_it_writes_after_its_parent_has_closed(process
         assert os.wait()[1] == 0
     """)
     assert drain(connect(sqlite_url)) == ["parent", "child", "child again"]
+
+
+def test_a_thread_that_waits_for_a_locked_file_holds_up_neither_a_fork_nor_a_reader(processes, sqlite_url):
+    processes.python(f"""
+        import os
+        from threading import Thread
+        from potatoq.brokers import open_broker
+        from potatoq.brokers.values import BrokerConfig
+        from tests.brokers.sql.helpers import application_connection, send
+        from tests.support.wait import until
+
+        broker = open_broker(BrokerConfig({sqlite_url!r}, connect_timeout=600))
+        send(broker, "before")
+        other, statements = application_connection({sqlite_url!r}), []
+        other.execute("BEGIN IMMEDIATE")
+        broker.database._session.connection.set_trace_callback(statements.append)
+        waiting = Thread(target=broker.state.write, args=("space", "key", "value"))
+        waiting.start()
+        until(lambda: "BEGIN IMMEDIATE" in statements)
+
+        if not os.fork():
+            os._exit(0)
+        assert broker.state.read("space") == {{}}
+
+        other.rollback()
+        waiting.join()
+        assert broker.state.read("space") == {{"key": "value"}}
+    """)
 
 
 def test_memory_is_shared_by_url_and_outlives_a_close(connect):

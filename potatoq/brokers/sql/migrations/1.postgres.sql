@@ -10,45 +10,46 @@ ALTER TABLE potatoq_messages SET (
 
 ALTER TABLE potatoq_results SET (autovacuum_vacuum_scale_factor = 0.02);
 
--- The "claim" query. A function keeps its plans without a prepared statement, which a transaction
--- pooler may not support, and it can rule out the plans that suit only an empty table.
-CREATE FUNCTION potatoq_claim(queues text[], new_token text, previous_token text, lease float8)
+-- The "turn" query. It has a row with no queue for each acknowledged token that held its lease, and then
+-- one for each claim. A function keeps its plans even behind a transaction pooler, and it
+-- can rule out the plans that suit only an empty table.
+CREATE FUNCTION potatoq_turn(acknowledged text[], queues text[], tokens text[], lease float8)
 RETURNS TABLE (
-    its_queue text, its_raw bytea, claimed_at float8, its_runs integer, its_interruption text,
+    its_token text, its_queue text, its_raw bytea, claimed_at float8, its_runs integer, its_interruption text,
     is_expedited boolean, its_gate text, unrevoked text
 )
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    moment float8 := date_part('epoch', statement_timestamp());
     candidate text;
-    chosen bigint;
 BEGIN
-    IF previous_token <> '' THEN
-        PERFORM FROM potatoq_messages WHERE token = previous_token AND interrupted_runs = 0;
-        IF NOT FOUND THEN RETURN; END IF;
-    END IF;
-    SELECT id INTO chosen FROM potatoq_messages WHERE token = new_token;
-    FOREACH candidate IN ARRAY queues LOOP
-        EXIT WHEN chosen IS NOT NULL;
-        SELECT id INTO chosen FROM potatoq_messages WHERE state = 'ready' AND queue = candidate
-        ORDER BY priority DESC, place, id LIMIT 1 FOR UPDATE SKIP LOCKED;
+    FOREACH its_token IN ARRAY acknowledged LOOP
+        DELETE FROM potatoq_messages WHERE token = its_token;
+        IF FOUND THEN RETURN NEXT; END IF;
     END LOOP;
-    RETURN QUERY
-    UPDATE potatoq_messages SET state = 'leased', token = new_token, due = moment + lease
-    WHERE id = chosen AND (previous_token = '' OR interrupted_runs = 0) AND coalesce(token, new_token) = new_token
-    RETURNING queue, raw, moment, interrupted_runs, interruption, expedited, gate, CASE
-        WHEN (SELECT max(expires_at) > moment FROM potatoq_revoked) IS NOT TRUE THEN '*'
-        WHEN NOT EXISTS (SELECT FROM potatoq_revoked WHERE key = task_id AND expires_at > moment) THEN task_id
-    END;
-END $$;
-
--- The "acknowledge" query, for the same reasons.
-CREATE FUNCTION potatoq_acknowledge(held_token text) RETURNS SETOF integer
-LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
-BEGIN
-    DELETE FROM potatoq_messages WHERE token = held_token;
-    IF FOUND THEN RETURN NEXT 1; END IF;
+    claimed_at := date_part('epoch', statement_timestamp());
+    FOREACH its_token IN ARRAY tokens LOOP
+        FOREACH candidate IN ARRAY queues LOOP
+            UPDATE potatoq_messages SET state = 'leased', token = its_token, due = claimed_at + lease
+            WHERE id = coalesce((SELECT id FROM potatoq_messages WHERE token = its_token), (
+                SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = candidate
+                ORDER BY priority DESC, place, id LIMIT 1 FOR UPDATE SKIP LOCKED
+            ))
+            AND (token = its_token OR state = 'ready')
+            AND (interrupted_runs = 0 OR its_token = tokens[1])  -- such a message comes alone
+            RETURNING queue, raw, interrupted_runs, interruption, expedited, gate,
+                CASE WHEN EXISTS (SELECT FROM potatoq_revoked WHERE expires_at > claimed_at) THEN task_id ELSE '*' END
+            INTO its_queue, its_raw, its_runs, its_interruption, is_expedited, its_gate, unrevoked;
+            EXIT WHEN FOUND;
+        END LOOP;
+        EXIT WHEN its_queue IS NULL;
+        IF unrevoked <> '*' THEN
+            PERFORM FROM potatoq_revoked WHERE key = unrevoked AND expires_at > claimed_at;
+            IF FOUND THEN unrevoked := NULL; END IF;
+        END IF;
+        RETURN NEXT;
+        EXIT WHEN its_runs > 0;
+    END LOOP;
 END $$;
 
 -- How many messages the planner expects, from the statistics that autovacuum keeps.

@@ -1,4 +1,5 @@
-CREATE TABLE potatoq_schema (version INTEGER NOT NULL);
+-- Every table has a primary key, without which PostgreSQL refuses updates under logical replication.
+CREATE TABLE potatoq_schema (version INTEGER PRIMARY KEY);
 
 INSERT INTO potatoq_schema (version) VALUES (0);
 

@@ -8,7 +8,13 @@ SET state = 'delayed', due = :due, place = CASE WHEN :due > :now THEN :due ELSE 
 WHERE token = :token RETURNING 1
 
 -- name: renew
-UPDATE potatoq_messages SET due = :now + :lease WHERE token IN (SELECT value FROM each(:tokens)) RETURNING token
+-- A locked message is being settled. To wait for it would hold up the others, or deadlock with a batch of acks.
+UPDATE potatoq_messages SET due = :now + :lease WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE token IN (SELECT value FROM each(:tokens)) FOR UPDATE SKIP LOCKED
+)
+
+-- name: holding
+SELECT token FROM potatoq_messages WHERE token IN (SELECT value FROM each(:tokens))
 
 -- name: release
 UPDATE potatoq_messages SET state = 'ready', token = NULL, place = :place WHERE token = :token RETURNING queue

@@ -1,11 +1,11 @@
--- name: claim
-SELECT * FROM potatoq_claim(:queues, :token, :previous, :lease)
-
--- name: acknowledge
-SELECT potatoq_acknowledge(:token)
+-- name: turn
+SELECT * FROM potatoq_turn(:acknowledged, :queues, :tokens, :lease)
 
 -- name: notify
 SELECT pg_notify(:channel, '')
+
+-- name: session_facts
+SELECT pg_backend_pid(), current_setting('default_transaction_isolation'), CAST(current_setting('server_version_num') AS integer)
 
 -- name: has_schema
 SELECT 1 FROM pg_class WHERE relname = 'potatoq_schema' AND pg_table_is_visible(oid)

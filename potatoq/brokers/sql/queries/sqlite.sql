@@ -1,24 +1,20 @@
 -- name: claimable
--- What the token holds already, or else the first ready message of a queue. In a batch, a message
--- with interrupted runs neither follows another nor is followed.
-SELECT id, queue, raw, :now, interrupted_runs, interruption, expedited, gate, CASE
-    WHEN (SELECT max(expires_at) > :now FROM potatoq_revoked) IS NOT TRUE THEN '*'
-    WHEN NOT EXISTS (SELECT 1 FROM potatoq_revoked WHERE key = task_id AND expires_at > :now) THEN task_id
+-- What the token ?1 holds already, or else the first ready message of the queue ?2, at the time ?3.
+SELECT id, queue, raw, ?3, interrupted_runs, interruption, expedited, gate, CASE
+    WHEN NOT EXISTS (SELECT 1 FROM potatoq_revoked WHERE expires_at > ?3) THEN '*'
+    WHEN NOT EXISTS (SELECT 1 FROM potatoq_revoked WHERE key = task_id AND expires_at > ?3) THEN task_id
 END
 FROM potatoq_messages
 WHERE id = coalesce(
-    (SELECT id FROM potatoq_messages WHERE token = :token),
-    (SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = :queue ORDER BY priority DESC, place, id LIMIT 1)
-) AND (
-    :previous = '' OR interrupted_runs = 0
-    AND EXISTS (SELECT 1 FROM potatoq_messages WHERE token = :previous AND interrupted_runs = 0)
+    (SELECT id FROM potatoq_messages WHERE token = ?1),
+    (SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = ?2 ORDER BY priority DESC, place, id LIMIT 1)
 )
 
 -- name: lease
 UPDATE potatoq_messages SET state = 'leased', token = ?, due = ? WHERE id = ?
 
 -- name: acknowledge
-DELETE FROM potatoq_messages WHERE token = :token RETURNING 1
+DELETE FROM potatoq_messages WHERE token = ?
 
 -- name: has_schema
 SELECT 1 FROM sqlite_master WHERE name = 'potatoq_schema'

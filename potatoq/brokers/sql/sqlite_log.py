@@ -1,0 +1,92 @@
+"""Syncing and checkpointing SQLite's write-ahead log, which we do in SQLite's place.
+
+SQLite would sync while it holds the write lock, so that each writer waits for every other's disk.
+It would checkpoint without that lock: the log then never starts over while two slots keep writing,
+and before SQLite 3.51.3 a race with a writer can lose commits (its "WAL-reset bug").
+"""
+
+import fcntl
+import os
+import sqlite3
+import sys
+import time
+import weakref
+from contextlib import closing, suppress
+
+from potatoq.exceptions import ImproperlyConfigured
+
+# A long reader keeps the log from starting over, however often it is checkpointed.
+CHECKPOINT_PAUSE_SECONDS = 0.02
+# The log is checkpointed beyond this size. A synced log stays smaller, since it syncs slower as it grows.
+SYNCED_BYTES, UNSYNCED_BYTES = 4 * 2**20, 16 * 2**20
+
+
+def configure(connection: sqlite3.Connection) -> sqlite3.Connection:
+    # NORMAL still syncs around each checkpoint, so that a power cut cannot corrupt the file.
+    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA fullfsync = ON")
+    return connection
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where a plain sync stops at the drive's cache
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(descriptor)
+
+
+class Log:
+    """It must be closed with its connection, which is what keeps the log's file from being replaced."""
+
+    def __init__(self, connection: sqlite3.Connection, path: str, fsync: bool) -> None:
+        self._connection, self._path, self._fsync = configure(connection), path, fsync
+        self._limit = SYNCED_BYTES if fsync else UNSYNCED_BYTES
+        self._synced_changes, self._next_checkpoint = 0, 0.0
+        if connection.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
+            raise ImproperlyConfigured(f"SQLite cannot put {path} in WAL mode. Move it to a local disk.")
+        connection.execute("PRAGMA wal_autocheckpoint = 0")
+        # The file is cut back as the log starts over, so its size tells when a checkpoint is due.
+        connection.execute(f"PRAGMA journal_size_limit = {self._limit}")
+        connection.execute("PRAGMA schema_version").fetchall()  # a read creates the file
+        # Closing a second descriptor drops a process's locks on a file, but SQLite has none on this one.
+        self._descriptor = os.open(f"{path}-wal", os.O_RDWR)
+        self.close = weakref.finalize(self, os.close, self._descriptor)
+
+    def after_commit(self) -> None:
+        if self._fsync and (changes := self._connection.total_changes) != self._synced_changes:
+            sync(self._descriptor)
+            self._synced_changes = changes
+        if (
+            os.lseek(self._descriptor, 0, os.SEEK_END) > self._limit
+            and time.monotonic() > self._next_checkpoint
+        ):
+            # The commit stands whatever becomes of this, and a later one tries again.
+            with suppress(sqlite3.Error, OSError):
+                self._checkpoint()
+            self._next_checkpoint = time.monotonic() + CHECKPOINT_PAUSE_SECONDS
+
+    def _checkpoint(self) -> None:
+        fcntl.flock(
+            self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB
+        )  # one process does it, and the rest go on
+        try:
+            # A connection cannot checkpoint within its own transaction.
+            with closing(sqlite3.connect(self._path, timeout=0)) as other:
+                configure(other)
+                sync(self._descriptor)  # the slow part, before anyone has to wait
+                self._lock_out_writers()
+                other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        finally:
+            self._connection.rollback()
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def _lock_out_writers(self) -> None:
+        deadline = time.monotonic() + CHECKPOINT_PAUSE_SECONDS
+        while True:
+            try:
+                self._connection.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError:
+                if time.monotonic() > deadline:
+                    raise
+            os.sched_yield()

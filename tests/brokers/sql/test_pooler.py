@@ -1,0 +1,99 @@
+"""PostgreSQL behind a real PgBouncer, which gives each transaction whichever connection is free."""
+
+import os
+import shutil
+from contextlib import closing
+
+import pytest
+
+from potatoq.exceptions import ImproperlyConfigured
+from tests.brokers.sql.helpers import application_connection, drain, execute, send, task
+from tests.support.install import ensure_installed
+from tests.support.servers import HOST, Server
+
+pytestmark = pytest.mark.slow
+
+SHOP = """
+import os
+from potatoq import Potatoq, chord
+
+app = Potatoq("shop", broker=os.environ["BROKER"])
+app.conf.broker_transport_options = {"polling_interval": 0.2}
+
+@app.task(ignore_result=False)
+def double(number):
+    return 2 * number
+
+@app.task(ignore_result=False, rate_limit="100/s")
+def total(numbers):
+    return sum(numbers)
+"""
+
+
+class PgBouncer(Server):
+    package = "pgbouncer"
+
+    def __init__(self, url):
+        super().__init__()
+        address, _, name = url.removeprefix(f"postgresql://postgres@{HOST}:").partition("/")
+        self.url = f"postgresql://postgres@{HOST}:{self.port}/shop"
+        (self.directory / "pgbouncer.ini").write_text(
+            f"[databases]\nshop = host={HOST} port={address} dbname={name} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            # Whatever a session keeps is gone after each transaction.
+            "server_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
+        )
+
+    @classmethod
+    def _locate(cls):
+        return shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+
+    def _launch(self):
+        account = ("--user", "nobody") if os.geteuid() == 0 else ()  # it refuses to run as root
+        self.directory.chmod(0o755)
+        return self._spawn(self.executable, *account, "pgbouncer.ini")
+
+    def _answers(self):
+        return b"process up" in self.log.read_bytes()
+
+
+@pytest.fixture
+def pooled_url(postgres_url):
+    ensure_installed(PgBouncer)
+    with PgBouncer(postgres_url) as pooler:
+        yield pooler.url
+
+
+def test_a_worker_with_more_slots_than_the_pool_runs_workflows(processes, pooled_url, postgres_url):
+    (processes.directory / "shop.py").write_text(SHOP)
+    env = {"BROKER": pooled_url}
+    worker = processes.potatoq("-A", "shop", "worker", "-c", "4", env=env)
+    said = processes.python(
+        """
+        from shop import app, chord, double, total
+        print(chord([double.s(n) for n in range(200)], total.s()).apply_async().get(timeout=90))
+        print(double.apply_async((4,), countdown=0.5).get(timeout=30))
+        print(len(app.control.ping(timeout=30, limit=1)))
+        """,
+        env=env,
+    )
+    assert said.split() == ["39800", "8", "1"]
+    assert "Cannot use" not in worker.log
+    assert execute(postgres_url, "SELECT count(*) FROM potatoq_messages") == [(0,)]
+
+
+def test_a_pooled_transaction_can_be_joined(connect, pooled_url):
+    broker = connect(pooled_url)
+    with closing(application_connection(pooled_url)) as connection:
+        for task_id, end in (("kept", connection.commit), ("undone", connection.rollback)) * 4:
+            with broker.joining(connection):
+                broker.publish([task(task_id)], timeout=30)
+            end()
+    assert drain(broker) == ["kept"] * 4
+
+
+@pytest.mark.parametrize(("database", "options"), [("missing", {}), ("shop", {"fsync": False})])
+def test_what_the_pooler_refuses_is_a_lasting_error(connect, pooled_url, database, options):
+    with pytest.raises(ImproperlyConfigured, match="Check the URL"):
+        send(connect(pooled_url.replace("shop", database), transport_options=options), "refused")
