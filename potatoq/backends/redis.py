@@ -108,7 +108,7 @@ class RedisBackend(KeyValueBackend):
         return isinstance(record, dict) and record.get("status") == states.SUCCESS
 
     def _attempt_key(self, record_key: str) -> str:
-        return f"{self.global_keyprefix}potatoq:attempt:{record_key.removeprefix(self.task_keyprefix)}"
+        return f"{self.global_keyprefix}potatoq:v1:attempt:{record_key.removeprefix(self.task_keyprefix)}"
 
     def run_script(self, script: Script, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
         with as_backend_errors():

@@ -44,5 +44,5 @@ class RedisChordCounter:
     def _run(self, operation: str, group_id: str, *arguments: Any) -> Any:
         backend = self._backend
         keys = [backend.group_key(group_id, suffix) for suffix in _CELERY_SUFFIXES]
-        keys.append(f"{backend.global_keyprefix}potatoq:chord:{group_id}")
+        keys.append(f"{backend.global_keyprefix}potatoq:v1:chord:{group_id}")
         return backend.run_script(_CHORD, keys, (operation, self._lifetime, *arguments))
