@@ -1,18 +1,18 @@
-"""Fills a broker, then prints the best milliseconds of `status` and of each dashboard page's query.
+"""Fills a broker, or prints the best milliseconds of `status` and of each dashboard page's query.
 
-Run as `python -m benchmarks.admin_queries SECONDS`.
+Run as `python -m benchmarks.admin_queries fill WAITING DELAYED FAILED`, and then with `time SECONDS`.
 """
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-import psycopg
+import redis
 
+from benchmarks import backlogs
 from benchmarks.peers.journal import URL
 from benchmarks.producer import timed
 from potatoq import Potatoq
@@ -25,14 +25,7 @@ QUEUE = "q"
 KINDS_OF_FAILURE = 20
 OLD_GROUP = 50  # the oldest failures are of a kind of their own
 
-# Publishing a million messages would take minutes, so these write what it would leave behind.
-PARK_COPIES = """
-for n = ARGV[1], ARGV[2] do
-  local stamp = string.format('1%015d', n)
-  redis.call('ZADD', KEYS[1], 4e9 + n, stamp .. 'copy' .. n)
-  redis.call('ZADD', KEYS[2], 0, 'copy' .. n .. ' ' .. stamp .. '1 0 0 - 0 -\\n' .. ARGV[3])
-end
-"""
+# Publishing a million messages would take minutes, so this writes what it would leave behind.
 BURY_COPIES = """
 INSERT INTO potatoq_dead_letters
 SELECT 'letter' || n, 'q', 'failed', {now} - n / 1e3, TRUE, 'failed' || n, 'failed' || n,
@@ -47,18 +40,15 @@ def fill_postgres(delayed_count: int, failed_count: int) -> None:
         URL, BURY_COPIES.format(now=time.time(), kinds=KINDS_OF_FAILURE, old=OLD_GROUP, count=failed_count)
     )
     copy_messages(URL, delayed_count, "delayed")
-    with psycopg.connect(URL, autocommit=True) as connection:
-        connection.execute("VACUUM ANALYZE")  # as autovacuum would within a minute
 
 
 def fill_redis(broker: Any, delayed_count: int, failed_count: int) -> None:
     store, now = broker.inspection._store, time.time()
-    keys, raw = store.layout.queue(QUEUE), broker.inspection.ready(QUEUE, 1)[0]
-    for first in range(1, delayed_count, 1000):
-        store.server.call("EVAL", PARK_COPIES, 2, keys.delayed, keys.parked, first, first + 999, raw)
-    for first in range(1, failed_count, 100):
+    raw = broker.inspection.ready(QUEUE, 1)[0]
+    backlogs.park(redis.Redis.from_url(URL), QUEUE, delayed_count)
+    for first in range(1, failed_count + 1, 100):
         plan = store.plan()
-        for n in range(first, first + 100):
+        for n in range(first, min(first + 100, failed_count + 1)):
             task = "old" if n > failed_count - OLD_GROUP else f"task{n % KINDS_OF_FAILURE}"
             names = f"failed{n}", task, "ValueError"
             dead_letters.add(
@@ -100,13 +90,20 @@ def queries(app: Potatoq) -> dict[str, Callable[[], object]]:
     }
 
 
+def best_milliseconds(app: Potatoq, seconds: float) -> dict[str, float]:
+    timings: dict[str, list[float]] = {name: [] for name in queries(app)}
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        for name, query in queries(app).items():
+            timings[name].append(timed(query) * 1e3)
+    return {name: min(values) for name, values in timings.items()}
+
+
 if __name__ == "__main__":
+    action, *numbers = sys.argv[1:]
     with Potatoq("bench", broker=URL, task_default_queue=QUEUE) as bench:
         bench.conf.update(broker_connection_timeout=60)
-        fill(bench, int(os.environ["BENCH_DELAYED"]), int(os.environ["BENCH_FAILED"]))
-        timings: dict[str, list[float]] = {name: [] for name in queries(bench)}
-        deadline = time.monotonic() + float(sys.argv[1])
-        while time.monotonic() < deadline:
-            for name, query in queries(bench).items():
-                timings[name].append(timed(query) * 1e3)
-    print(json.dumps({name: min(values) for name, values in timings.items()}))
+        if action == "fill":
+            fill(bench, *map(int, numbers[1:]))
+        else:
+            print(json.dumps(best_milliseconds(bench, float(numbers[0]))))

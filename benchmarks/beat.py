@@ -5,8 +5,7 @@ import time
 import redis
 
 from benchmarks.contestants import Contestant
-from benchmarks.experiments import Figures, Scale
-from benchmarks.trial import BenchmarkError, open_trial
+from benchmarks.trial import BenchmarkError, Figures, Stage
 
 ENTRIES = 10_000
 START_SECONDS = 6  # for the beat to load its entries before the first is due
@@ -14,17 +13,17 @@ SPREAD_SECONDS = 5
 OVERTIME_SECONDS = 4  # a beat that is later than this is stopped, so its lateness is a lower bound
 
 
-def beat_spread(contestant: Contestant, scale: Scale) -> Figures:
-    return _watch(contestant, SPREAD_SECONDS)
+def beat_spread(stage: Stage, contestant: Contestant) -> Figures:
+    return _watch(stage, contestant, SPREAD_SECONDS)
 
 
-def beat_burst(contestant: Contestant, scale: Scale) -> Figures:
-    return _watch(contestant, 0)
+def beat_burst(stage: Stage, contestant: Contestant) -> Figures:
+    return _watch(stage, contestant, 0)
 
 
-def _watch(contestant: Contestant, spread: float) -> Figures:
+def _watch(stage: Stage, contestant: Contestant, spread: float) -> Figures:
     """Poll the queue's length: the oldest entry that is not in it yet is the latest one."""
-    with open_trial(contestant) as trial, redis.Redis.from_url(trial.processes.env["BENCH_URL"]) as client:
+    with stage.trial(contestant) as trial, redis.Redis.from_url(trial.url) as client:
         due = time.time() + START_SECONDS
         env = {"BENCH_ENTRIES": str(ENTRIES), "BENCH_DUE": str(due), "BENCH_SPREAD": str(spread)}
         program = contestant.worker.split()[0]

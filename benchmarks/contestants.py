@@ -2,13 +2,27 @@
 
 import json
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 PROCESSES = 2
+ON_DISK = 15_000  # the backlog on a broker that is slower to fill and to drain than Redis
+
+
+@dataclass(frozen=True)
+class Load:
+    """What surrounds a contestant while it is measured."""
+
+    waiting: int = 100_000
+    delayed: int = 0
+    failed: int = 0
+    queues: tuple[str, ...] = ("celery",)  # those that hold the backlog, by the server's name for them
+    workers: int = 1
 
 
 @dataclass(frozen=True)
 class Contestant:
     name: str
+    label: str  # heads its column
     app: str  # a module with `send(count)`, and for the rows that need them `send_group(count)` and `call()`
     worker: str
     guarantee: str
@@ -16,25 +30,41 @@ class Contestant:
     launcher: str = ""  # what its producer's command starts with
     definition: str = ""  # source that imports it and defines an app, if importing `app` will not do
     env: dict[str, str] = field(default_factory=dict, hash=False)
+    load: Load = Load()
+    is_peer: bool = True  # and not a yardstick
+
+    def under(self, **load: Any) -> "Contestant":
+        return replace(self, load=replace(self.load, **load))
 
 
 CELERY_APP = "benchmarks.peers.celery_app"
-DEFINITION = "from {} import Celery; Celery('bench', broker='redis://localhost').task(name='noop')(lambda: 0)"
+DEFINITION = (
+    "import os; from {} import Celery; "
+    "Celery('bench', broker=os.environ['BENCH_URL']).task(name='noop')(lambda: 0)"
+)
 SAFE_CELERY = {"task_acks_late": True, "task_reject_on_worker_lost": True, "worker_prefetch_multiplier": 1}
 
 POTATOQ = Contestant(
     "potatoq",
+    "Potatoq",
     CELERY_APP,
     f"potatoq -A {CELERY_APP} worker -c {PROCESSES}",
     "acks after the task, under a renewed 30 s lease; holds only what it is running",
     launcher="potatoq run --",
     definition=DEFINITION.format("potatoq"),
+    is_peer=False,
 )
 POTATOQ_BATCHED = replace(
     POTATOQ,
     name="potatoq-batched",
     worker=f"{POTATOQ.worker} --prefetch-multiplier 32 --ack-batch 32",
     guarantee="loses nothing, but a crash can rerun up to 32 finished tasks per process",
+)
+POTATOQ_PREFETCH = replace(
+    POTATOQ,
+    name="potatoq-prefetch",
+    worker=f"{POTATOQ.worker} --prefetch-multiplier 32",
+    guarantee="as potatoq, but holds up to 32 tasks per process, each under its lease",
 )
 POTATOQ_METERED = replace(
     POTATOQ,
@@ -44,6 +74,7 @@ POTATOQ_METERED = replace(
 )
 CELERY = Contestant(
     "celery",
+    "Celery",
     CELERY_APP,
     f"celery -A {CELERY_APP} worker -c {PROCESSES}",
     "acks before the task, so a crash loses what was running",
@@ -52,41 +83,50 @@ CELERY = Contestant(
 CELERY_TUNED = replace(
     CELERY,
     name="celery-tuned",
+    label="Celery, tuned for safety",
     guarantee="acks after the task, with prefetch 1; a dead worker's tasks return after an hour",
     env={"BENCH_SETTINGS": json.dumps(SAFE_CELERY)},
 )
 DRAMATIQ = Contestant(
     "dramatiq",
+    "Dramatiq",
     "benchmarks.peers.dramatiq_app",
     f"dramatiq benchmarks.peers.dramatiq_app --processes {PROCESSES}",
     "acks after the task; prefetches 100; a dead worker's tasks return some time after 60 s of silence",
     env={"dramatiq_queue_prefetch": "100"},  # drains faster than the default of 16
+    load=Load(queues=("dramatiq:default",)),
 )
+TASKIQ_FLAGS = "--log-level WARNING --no-parse"
 TASKIQ = Contestant(
     "taskiq",
+    "Taskiq",
     "benchmarks.peers.taskiq_app",
-    f"taskiq worker benchmarks.peers.taskiq_app:broker --workers {PROCESSES} --log-level WARNING",
+    f"taskiq worker benchmarks.peers.taskiq_app:broker --workers {PROCESSES} {TASKIQ_FLAGS}",
     "acks after the task; reads 100 at a time; a task that is unacked for 10 minutes is run again",
+    load=Load(queues=("taskiq",)),
 )
 AWAITING = 1000  # at once, in one process
 POTATOQ_ASYNCIO = replace(
-    POTATOQ,
+    POTATOQ.under(waiting=10_000),
     name="potatoq-asyncio",
     app="benchmarks.peers.celery_async_app",
     worker=f"potatoq -A benchmarks.peers.celery_async_app worker -P asyncio -c {AWAITING}",
 )
 TASKIQ_ASYNCIO = replace(
-    TASKIQ,
+    TASKIQ.under(waiting=10_000),
     name="taskiq-asyncio",
     app="benchmarks.peers.taskiq_async_app",
-    worker="taskiq worker benchmarks.peers.taskiq_async_app:broker --workers 1 --log-level WARNING "
+    worker=f"taskiq worker benchmarks.peers.taskiq_async_app:broker --workers 1 {TASKIQ_FLAGS} "
     f"--max-async-tasks {AWAITING}",
 )
 CEILING = Contestant(
     "ceiling",
+    "Bare loop",
     "benchmarks.peers.bare_loop",
     f"python -m benchmarks.peers.bare_loop {PROCESSES} 1",
     "not a task queue: one round trip per task under a lease, which nothing renews or recovers",
+    load=Load(queues=("ready",)),
+    is_peer=False,
 )
 CEILING_BATCHED = replace(
     CEILING,
@@ -97,17 +137,19 @@ CEILING_BATCHED = replace(
 
 
 def on_rabbitmq(contestant: Contestant, guarantee: str = "") -> Contestant:
-    name = f"{contestant.name}-amqp"
-    return replace(contestant, name=name, server="rabbitmq", guarantee=guarantee or contestant.guarantee)
+    name, guarantee = f"{contestant.name}-amqp", guarantee or contestant.guarantee
+    return replace(contestant.under(waiting=ON_DISK), name=name, server="rabbitmq", guarantee=guarantee)
 
 
-POTATOQ_AMQP, POTATOQ_BATCHED_AMQP = on_rabbitmq(POTATOQ), on_rabbitmq(POTATOQ_BATCHED)
+POTATOQ_AMQP = on_rabbitmq(POTATOQ, "acks after the task; holds only what it is running")
+POTATOQ_PREFETCH_AMQP = on_rabbitmq(POTATOQ_PREFETCH, "acks after the task; prefetches 32 per process")
+POTATOQ_BATCHED_AMQP = on_rabbitmq(POTATOQ_BATCHED)
 CELERY_AMQP = on_rabbitmq(CELERY)
 CELERY_TUNED_AMQP = on_rabbitmq(CELERY_TUNED, "acks after the task, with prefetch 1")
-DRAMATIQ_AMQP = on_rabbitmq(DRAMATIQ, "acks after the task; prefetches 100")
+DRAMATIQ_AMQP = on_rabbitmq(DRAMATIQ.under(queues=("default",)), "acks after the task; prefetches 100")
 
-POTATOQ_POSTGRES = replace(POTATOQ, name="potatoq-postgres", server="postgres")
-POTATOQ_SQLITE = replace(POTATOQ, name="potatoq-sqlite", server="sqlite")
+POTATOQ_POSTGRES = replace(POTATOQ.under(waiting=ON_DISK), name="potatoq-postgres", server="postgres")
+POTATOQ_SQLITE = replace(POTATOQ.under(waiting=ON_DISK), name="potatoq-sqlite", server="sqlite")
 POTATOQ_NO_FSYNC = replace(
     POTATOQ_SQLITE,
     name="potatoq-nosync",
@@ -116,18 +158,22 @@ POTATOQ_NO_FSYNC = replace(
 )
 PROCRASTINATE = Contestant(
     "procrastinate",
+    "Procrastinate",
     "benchmarks.peers.procrastinate_app",
-    f"python -m benchmarks.peers.procrastinate_app {PROCESSES}",
+    f"python -m benchmarks.peers.procrastinate_app {PROCESSES} 4",  # 4 at a time beats 1 and 16
     "marks a job done after the task; a dead worker's jobs wait until a task of yours retries them",
     server="postgres",
+    load=Load(waiting=ON_DISK),
 )
 HUEY = Contestant(
     "huey",
+    "Huey",
     "benchmarks.peers.huey_app",
     f"huey_consumer benchmarks.peers.huey_app.huey --workers {PROCESSES} --worker-type process --quiet",
     "deletes a task before it runs, so a crash loses what was running",
     server="sqlite",
     env={"BENCH_FSYNC": "1"},
+    load=Load(waiting=ON_DISK),
 )
 HUEY_NO_FSYNC = replace(
     HUEY,
@@ -135,30 +181,3 @@ HUEY_NO_FSYNC = replace(
     guarantee="as huey, but a power cut can corrupt the file",
     env={"BENCH_FSYNC": ""},
 )
-
-
-def at_depths(potatoq: Contestant) -> tuple[Contestant, ...]:
-    """Return Potatoq with a million messages waiting, with a million delayed, and with neither."""
-    depths = {"1M": (1_000_000, 0), "1M-late": (10_000, 1_000_000), "10k": (10_000, 0)}
-    return tuple(
-        replace(
-            potatoq,
-            name=f"{potatoq.server}-{label}",
-            guarantee=f"potatoq with {waiting:,} messages waiting and {delayed:,} delayed",
-            env={"BENCH_WAITING": str(waiting), "BENCH_DELAYED": str(delayed)},
-        )
-        for label, (waiting, delayed) in depths.items()
-    )
-
-
-def with_backlogs(potatoq: Contestant) -> tuple[Contestant, ...]:
-    """Return Potatoq with a huge backlog of delayed and failed tasks, and with a small one."""
-    return tuple(
-        replace(
-            potatoq,
-            name=f"{potatoq.server}-{label}",
-            guarantee=f"potatoq with {delayed:,} delayed and {failed:,} failed tasks",
-            env={"BENCH_DELAYED": str(delayed), "BENCH_FAILED": str(failed)},
-        )
-        for label, delayed, failed in (("huge", 1_000_000, 100_000), ("small", 1000, 1000))
-    )

@@ -4,106 +4,123 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
 
+import psutil
+import redis
+
+from benchmarks import backlogs
 from benchmarks.contestants import Contestant
 from benchmarks.producer import timed
-from benchmarks.trial import BenchmarkError, open_trial
+from benchmarks.trial import STALL_SECONDS, BenchmarkError, Figures, Stage, Trial
+from tests.support.processes import Process
+
+GROUP = 10_000
+CALLS = 1000
+IMPORTS = 5
+WARM_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Scale:
-    rounds: int
-    seconds: float  # sending, draining and calling each stop at this time, if not at their count
-    backlog: int
-    group: int
-    calls: int
-    imports: int
+def backlog(stage: Stage, contestant: Contestant) -> Figures:
+    with stage.trial(contestant) as trial:
+        return _drain(stage, trial, stage.scale.seconds)
 
 
-FULL = Scale(rounds=5, seconds=8, backlog=50_000, group=10_000, calls=1000, imports=7)
-QUICK = Scale(rounds=1, seconds=1.2, backlog=20_000, group=2000, calls=100, imports=3)
-
-Figures = dict[str, float]
-Experiment = Callable[[Contestant, Scale], Figures]
+def backlog_with_results(stage: Stage, contestant: Contestant) -> Figures:
+    with stage.trial(contestant, results=True) as trial:
+        return _drain(stage, trial, stage.scale.seconds)
 
 
-def backlog(contestant: Contestant, scale: Scale, results: bool = False) -> Figures:
+def whole_backlog(stage: Stage, contestant: Contestant) -> Figures:
+    with stage.trial(contestant) as trial:
+        return _drain(stage, trial, STALL_SECONDS)
+
+
+def _drain(stage: Stage, trial: Trial, seconds: float) -> Figures:
     """Fill the queue with no worker running, then start one and watch it drain."""
-    with open_trial(contestant, results) as trial:
-        fill = "fill_in_groups" if contestant.server == "rabbitmq" else "fill"
-        filled = trial.produce(fill, scale.backlog, scale.seconds)
-        launched, worker = time.perf_counter(), trial.start_worker()
-        first = trial.wait_for(1, worker)
-        # The first twentieth is left out, since the processes do not all start at once.
-        warm = trial.wait_for(filled["sent"] // 20, worker)
-        end = trial.wait_for(filled["sent"], worker, scale.seconds)
-        memory = sum(process.memory_full_info().pss for process in worker.members())
-        drained = end.finished - warm.finished
-        if not drained or trial.finished() > filled["sent"]:
-            raise BenchmarkError(f"{contestant.name} ran {trial.finished()} of {filled['sent']}: no rate.")
+    load = trial.contestant.load
+    sent = backlogs.fill(trial, stage.scale.of(load.waiting))
+    if load.delayed:
+        backlogs.park(redis.Redis.from_url(trial.url), load.queues[0], stage.scale.of(load.delayed))
+    launched, worker = time.perf_counter(), trial.start_worker()
+    first = trial.wait_for(worker, 1)
+    # The beginning is left out, since the processes do not all start at once.
+    warm = trial.watch(worker, sent // 10, WARM_SECONDS)
+    end = trial.wait_for(worker, sent, seconds)
+    drained = end.finished - warm.finished
+    if not drained or trial.finished() > sent:
+        raise BenchmarkError(f"{trial.contestant.name} ran {trial.finished()} of {sent}: no rate.")
     return {
-        "sent_per_second": filled["rate"],
         "drained_per_second": drained / (end.time - warm.time),
-        "first_task_ms": (first.time - launched) * 1e3,
-        "megabytes": memory / 1e6,
+        "us": (end.time - warm.time) / drained * 1e6,
         "server_cpu_us": (end.server_cpu - warm.server_cpu) / drained * 1e6,
+        "first_task_ms": (first.time - launched) * 1e3,
+        "megabytes": statistics.median(_memory(worker) for _ in range(3)) / 1e6,
     }
 
 
-def backlog_with_results(contestant: Contestant, scale: Scale) -> Figures:
-    return backlog(contestant, scale, results=True)
+def _memory(worker: Process) -> int:
+    total = 0
+    for process in worker.members():
+        with suppress(psutil.NoSuchProcess):  # it was recycled
+            total += process.memory_full_info().pss
+    return total
 
 
-def awaiting(contestant: Contestant, scale: Scale) -> Figures:
-    return backlog(contestant, replace(scale, backlog=10_000, seconds=30))
+def sending(stage: Stage, contestant: Contestant) -> Figures:
+    with stage.trial(contestant) as trial:
+        rate = trial.produce("loop", stage.scale.of(contestant.load.waiting), stage.scale.seconds / 2)
+    return {"sent_per_second": rate, "us": 1e6 / rate}
 
 
-def group(contestant: Contestant, scale: Scale) -> Figures:
-    with open_trial(contestant) as trial:
-        return {"sent_per_second": trial.produce("group", scale.group, scale.seconds)["rate"]}
+def group(stage: Stage, contestant: Contestant) -> Figures:
+    with stage.trial(contestant) as trial:
+        return {"sent_per_second": trial.produce("group", stage.scale.of(GROUP))}
 
 
-def chords(contestant: Contestant, scale: Scale) -> Figures:
-    with open_trial(contestant, results=True) as trial:
+def chords(stage: Stage, contestant: Contestant) -> Figures:
+    members = stage.scale.of(GROUP)
+    with stage.trial(contestant, results=True) as trial:
         trial.start_worker()
-        seconds = trial.produce("chords", scale.group, scale.seconds)
-    return {
-        "members_per_second": scale.group / seconds["large"],
-        "growth": seconds["large"] / seconds["small"],
-    }
+        seconds = trial.produce("chords", members)
+    return {"members_per_second": members / seconds["large"], "growth": seconds["large"] / seconds["small"]}
 
 
-def round_trips(contestant: Contestant, scale: Scale) -> Figures:
-    with open_trial(contestant, results=True) as trial:
+def round_trips(stage: Stage, contestant: Contestant) -> Figures:
+    with stage.trial(contestant, results=True) as trial:
         trial.start_worker()
-        durations = sorted(trial.produce("calls", scale.calls, scale.seconds))
+        # A 99th percentile needs more time than a rate does.
+        durations = sorted(trial.produce("calls", stage.scale.of(CALLS), stage.scale.seconds * 1.5))
     return {
         "median_ms": statistics.median(durations) * 1e3,
         "p99_ms": durations[math.ceil(len(durations) * 0.99) - 1] * 1e3,
     }
 
 
-def pickups(contestant: Contestant, scale: Scale) -> Figures:
-    with open_trial(contestant) as trial:
+def pickups(stage: Stage, contestant: Contestant) -> Figures:
+    with stage.trial(contestant) as trial:
         trial.start_worker()
-        return {"median_ms": statistics.median(trial.produce("pickups", scale.calls, scale.seconds)) * 1e3}
+        return {"median_ms": statistics.median(trial.produce("pickups", CALLS, stage.scale.seconds)) * 1e3}
 
 
-def claims(contestant: Contestant, scale: Scale) -> Figures:
-    with open_trial(contestant) as trial:
-        return {"us": float(trial.run("python", "-m", "benchmarks.sql_claims", str(scale.seconds))) * 1e6}
+def claims(stage: Stage, contestant: Contestant) -> Figures:
+    return _time_on_kept_data(stage, contestant, "benchmarks.sql_claims")
 
 
-def admin_queries(contestant: Contestant, scale: Scale) -> Figures:
-    with open_trial(contestant) as trial:
-        return dict(json.loads(trial.run("python", "-m", "benchmarks.admin_queries", str(scale.seconds))))
+def admin_queries(stage: Stage, contestant: Contestant) -> Figures:
+    return _time_on_kept_data(stage, contestant, "benchmarks.admin_queries")
 
 
-def definition(contestant: Contestant, scale: Scale) -> Figures:
+def _time_on_kept_data(stage: Stage, contestant: Contestant, module: str) -> Figures:
+    load = contestant.load
+    counts = map(stage.scale.of, (load.waiting, load.delayed, load.failed))
+    trial = stage.kept_trial(contestant, lambda new: new.run("python", "-m", module, "fill", *counts))
+    return dict(json.loads(trial.run("python", "-m", module, "time", stage.scale.seconds / 3)))
+
+
+def definition(stage: Stage, contestant: Contestant) -> Figures:
     """Time a whole interpreter that imports the library and defines an app."""
     source = contestant.definition or f"import {contestant.app}"
-    with open_trial(contestant) as trial:
-        durations = [timed(trial.run, "python", "-c", source) for _ in range(scale.imports)]
+    with stage.trial(contestant) as trial:
+        durations = [timed(trial.run, "python", "-c", source) for _ in range(IMPORTS)]
     return {"ms": statistics.median(durations) * 1e3}

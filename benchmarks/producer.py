@@ -22,26 +22,27 @@ def timed(function: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - began
 
 
-def fill(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
-    """Send `count` tasks one by one, or as many as `seconds` allow."""
+def send(app: ModuleType, count: int, seconds: float) -> None:
+    app.send(count)
+
+
+def send_group(app: ModuleType, count: int, seconds: float) -> None:
+    app.send_group(count)
+
+
+def loop(app: ModuleType, count: int, seconds: float) -> float:
+    """Return the rate of sending `count` tasks one by one, or as many as `seconds` allow."""
     app.send(1)  # connects
     sent, elapsed = 0, 0.0
     while sent < count and elapsed < seconds:
         elapsed += timed(app.send, STRIDE)
         sent += STRIDE
-    return {"sent": sent + 1, "rate": sent / elapsed}
+    return sent / elapsed
 
 
-def fill_in_groups(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
-    """Send `count` tasks, however long that takes, for a broker that is slow to confirm them one by one."""
-    groups = range(0, count, 10 * STRIDE)
-    elapsed = sum(timed(app.send_group, 10 * STRIDE) for _ in groups)
-    return {"sent": len(groups) * 10 * STRIDE, "rate": len(groups) * 10 * STRIDE / elapsed}
-
-
-def group(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
+def group(app: ModuleType, count: int, seconds: float) -> float:
     app.send(1)
-    return {"sent": count + 1, "rate": count / timed(app.send_group, count)}
+    return count / timed(app.send_group, count)
 
 
 def chords(app: ModuleType, count: int, seconds: float) -> dict[str, float]:
@@ -81,14 +82,7 @@ def pickups(app: ModuleType, count: int, seconds: float) -> list[float]:
     return durations
 
 
-ACTIONS: dict[str, Callable[[ModuleType, int, float], object]] = {
-    "fill": fill,
-    "fill_in_groups": fill_in_groups,
-    "group": group,
-    "chords": chords,
-    "calls": calls,
-    "pickups": pickups,
-}
+ACTIONS = {each.__name__: each for each in (send, send_group, loop, group, chords, calls, pickups)}
 
 if __name__ == "__main__":
     module, action, count, seconds = sys.argv[1:]

@@ -1,56 +1,22 @@
-"""The rows of the table: what each measures, on whom, and the ratios that Potatoq aims for."""
+"""The rows of the tables: what each measures, on whom, and what Potatoq aims for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from benchmarks import contestants as who
+from benchmarks import experiments as do
+from benchmarks import growth
 from benchmarks.beat import beat_burst, beat_spread
-from benchmarks.contestants import (
-    CEILING,
-    CEILING_BATCHED,
-    CELERY,
-    CELERY_AMQP,
-    CELERY_TUNED,
-    CELERY_TUNED_AMQP,
-    DRAMATIQ,
-    DRAMATIQ_AMQP,
-    HUEY,
-    HUEY_NO_FSYNC,
-    POTATOQ,
-    POTATOQ_AMQP,
-    POTATOQ_ASYNCIO,
-    POTATOQ_BATCHED,
-    POTATOQ_BATCHED_AMQP,
-    POTATOQ_METERED,
-    POTATOQ_NO_FSYNC,
-    POTATOQ_POSTGRES,
-    POTATOQ_SQLITE,
-    PROCRASTINATE,
-    TASKIQ,
-    TASKIQ_ASYNCIO,
-    Contestant,
-    at_depths,
-    with_backlogs,
-)
-from benchmarks.experiments import (
-    Experiment,
-    admin_queries,
-    awaiting,
-    backlog,
-    backlog_with_results,
-    chords,
-    claims,
-    definition,
-    group,
-    pickups,
-    round_trips,
-)
+from benchmarks.contestants import CELERY, POTATOQ, Contestant
+from benchmarks.growth import MILLION, case
+from benchmarks.trial import Experiment
 
 
 @dataclass(frozen=True)
 class Target:
-    """Potatoq's figure over the best of the rivals' should be this ratio, or better."""
+    """What Potatoq's figure over the best rival's should reach. With no rivals, the figure itself."""
 
-    ratio: float
-    rivals: tuple[Contestant, ...]
+    bound: float
+    rivals: tuple[Contestant, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,148 +38,234 @@ class Row:
         return (self.contestants[0], *(each for each in self.contestants[1:] if each in rivals))
 
 
-def of_celery(ratio: float) -> tuple[Target, ...]:
-    return (Target(ratio, (CELERY,)),)
+def of(rival: Contestant, ratio: float) -> tuple[Target, ...]:
+    return (Target(ratio, (rival,)),)
 
 
-def race(where: str, potatoq: Contestant, rival: Contestant, ratio: float) -> Row:
-    title = f"Draining a backlog on {where}"
-    return Row(title, "tasks/s", backlog, "drained_per_second", (potatoq, rival), (Target(ratio, (rival,)),))
+def drain(title: str, contestants: tuple[Contestant, ...], targets: tuple[Target, ...]) -> Row:
+    return Row(title, "tasks/s", do.backlog, "drained_per_second", contestants, targets)
+
+
+def race(title: str, potatoq: Contestant, rival: Contestant, ratio: float) -> Row:
+    return drain(title, (potatoq, rival), of(rival, ratio))
+
+
+OTHERS = (who.DRAMATIQ, who.TASKIQ)
+QUEUES = (POTATOQ, CELERY, who.CELERY_TUNED, *OTHERS)
+PRODUCERS = (POTATOQ, CELERY, *OTHERS)
+BATCHES = "`--prefetch-multiplier 32 --ack-batch 32`"
+
+REDIS = {
+    "drain": drain(
+        "Draining a backlog",
+        (*QUEUES, who.CEILING),
+        (*of(CELERY, 8), Target(1.5, OTHERS), *of(who.CEILING, 0.6)),
+    ),
+    "results": replace(
+        drain("Draining, with results stored", QUEUES, of(CELERY, 8)), experiment=do.backlog_with_results
+    ),
+    "batched": drain(
+        f"Draining, with {BATCHES}",
+        (who.POTATOQ_BATCHED, CELERY, *OTHERS, who.CEILING_BATCHED),
+        of(CELERY, 25),
+    ),
+    "asyncio": replace(
+        race("10,000 tasks that each await 100 ms", who.POTATOQ_ASYNCIO, who.TASKIQ_ASYNCIO, 1),
+        experiment=do.whole_backlog,
+    ),
+    "delay": Row(
+        "`.delay()` in a loop",
+        "tasks/s",
+        do.sending,
+        "sent_per_second",
+        PRODUCERS,
+        (*of(CELERY, 5), Target(1, OTHERS)),
+    ),
+    "group": Row(
+        "Sending a group of 10,000",
+        "tasks/s",
+        do.group,
+        "sent_per_second",
+        (POTATOQ, CELERY, who.DRAMATIQ),
+        of(CELERY, 15),
+    ),
+    "latency": Row("`.delay().get()`, median", "ms", do.round_trips, "median_ms", QUEUES, of(CELERY, 0.5)),
+    "latency-p99": Row(
+        "`.delay().get()`, 99th percentile", "ms", do.round_trips, "p99_ms", QUEUES, of(CELERY, 0.5)
+    ),
+    "memory": Row("Memory of the whole worker (PSS)", "MB", do.backlog, "megabytes", QUEUES, of(CELERY, 0.6)),
+    "import": Row("Importing and defining an app", "ms", do.definition, "ms", PRODUCERS, of(CELERY, 1)),
+    "start": Row("From start to the first task", "ms", do.backlog, "first_task_ms", QUEUES, of(CELERY, 0.5)),
+    "server-cpu": Row("Redis's CPU time per task", "µs", do.backlog, "server_cpu_us", (*QUEUES, who.CEILING)),
+    "server-cpu-results": Row(
+        "Redis's CPU time per task, with results", "µs", do.backlog_with_results, "server_cpu_us", QUEUES
+    ),
+    "server-cpu-batched": Row(
+        "Redis's CPU time per task, in batches",
+        "µs",
+        do.backlog,
+        "server_cpu_us",
+        (who.POTATOQ_BATCHED, who.CEILING_BATCHED),
+    ),
+}
+
+AMQP_PEERS = (who.CELERY_AMQP, who.DRAMATIQ_AMQP)
+RABBITMQ = {
+    "rabbitmq": drain(
+        "Draining a backlog on RabbitMQ",
+        (who.POTATOQ_AMQP, who.CELERY_AMQP, who.CELERY_TUNED_AMQP, who.DRAMATIQ_AMQP),
+        (*of(who.CELERY_TUNED_AMQP, 2), *of(who.CELERY_AMQP, 1)),
+    ),
+    "rabbitmq-prefetch": drain(
+        "With `--prefetch-multiplier 32`", (who.POTATOQ_PREFETCH_AMQP, *AMQP_PEERS), of(who.CELERY_AMQP, 3)
+    ),
+    "rabbitmq-batched": drain(
+        f"With {BATCHES}", (who.POTATOQ_BATCHED_AMQP, *AMQP_PEERS), of(who.CELERY_AMQP, 3)
+    ),
+}
+
+
+def pickup(where: str, potatoq: Contestant, aim: int) -> Row:
+    title = f"An idle worker's pickup on {where}, median"
+    return Row(title, "ms", do.pickups, "median_ms", (potatoq,), (Target(aim),))
+
+
+SQL = {
+    "postgres": race("Draining on PostgreSQL", who.POTATOQ_POSTGRES, who.PROCRASTINATE, 6),
+    "sqlite": race("Draining on SQLite, syncing each commit", who.POTATOQ_SQLITE, who.HUEY, 1),
+    "sqlite-nosync": race("Draining on SQLite, not syncing", who.POTATOQ_NO_FSYNC, who.HUEY_NO_FSYNC, 1.5),
+    "postgres-pickup": pickup("PostgreSQL", who.POTATOQ_POSTGRES, 20),
+    "sqlite-pickup": pickup("SQLite", who.POTATOQ_SQLITE, 50),
+}
+
+FLAT = 1.5  # the most that a cost may grow and still be called flat
+BASELINE = case("100k")
+SMALL_PAYLOAD, LARGE_PAYLOAD = growth.with_payload(10), growth.with_payload(100)
+CROWD, ALONE = case("50-workers", workers=50), case("1-worker")
+
+
+def growth_rows(
+    name: str, title: str, grown: Contestant, baseline: Contestant = BASELINE, bound: float = FLAT
+) -> dict[str, Row]:
+    time = Row(f"{title}: time per task", "µs", do.backlog, "us", (grown, baseline), of(baseline, bound))
+    return {
+        name: time,
+        f"{name}-cpu": replace(time, title=f"{title}: Redis's CPU per task", figure="server_cpu_us"),
+    }
+
+
+def idle_row(title: str, unit: str, figure: str, targets: tuple[Target, ...] = ()) -> Row:
+    return Row(
+        f"50 idle workers, against one: {title}", unit, growth.idle_workers, figure, (CROWD, ALONE), targets
+    )
+
+
+def due_row(title: str, unit: str, figure: str, targets: tuple[Target, ...] = ()) -> Row:
+    due = case("100k-due", delayed=100_000)
+    return Row(f"100,000 tasks fall due at once: {title}", unit, growth.falling_due, figure, (due,), targets)
+
+
+GROWTH = {
+    **growth_rows("deep", "A backlog of a million, against 100,000", case("1M", waiting=MILLION)),
+    **growth_rows("delayed", "A million delayed tasks, against none", case("1M-late", delayed=MILLION)),
+    **growth_rows("queues", "100 busy queues, against one", growth.on_queues("100-busy", growth.QUEUES)),
+    **growth_rows(
+        "empty-queues", "99 empty queues beside a busy one", growth.on_queues("99-empty", growth.QUEUES[-1:])
+    ),
+    **growth_rows("payload", "A payload of 100 kB, against 10 kB", LARGE_PAYLOAD, SMALL_PAYLOAD, 10),
+    "payload-send": Row(
+        "A payload of 100 kB, against 10 kB: time to send",
+        "µs",
+        do.sending,
+        "us",
+        (LARGE_PAYLOAD, SMALL_PAYLOAD),
+        of(SMALL_PAYLOAD, 10),
+    ),
+    "idle": idle_row("the workers' CPU per task", "µs", "workers_cpu_us", of(ALONE, FLAT)),
+    "idle-cpu": idle_row("Redis's CPU per task", "µs", "server_cpu_us", of(ALONE, FLAT)),
+    "idle-rest": idle_row("Redis at rest", "% of a core", "server_rest_percent"),
+    "due": due_row("Redis's longest command", "ms", "longest_ms", (Target(10),)),
+    "due-time": due_row("until all are ready", "s", "seconds"),
+}
 
 
 def depth_rows(where: str, potatoq: Contestant) -> dict[str, Row]:
-    deep, beside_delayed, shallow = at_depths(potatoq)
-    cases = {"deep": ("from a million", deep), "delayed": ("beside a million delayed", beside_delayed)}
-    targets = (Target(1.5, (shallow,)),)
+    shallow = case("10k", potatoq, waiting=10_000)
+    cases = {
+        "deep": ("from a million, against 10,000", case("1M", potatoq, waiting=MILLION)),
+        "delayed": ("beside a million delayed", case("1M-late", potatoq, waiting=10_000, delayed=MILLION)),
+    }
     return {
         f"{potatoq.server}-{name}": Row(
-            f"A claim on {where}, {how}", "µs", claims, "us", (each, shallow), targets
+            f"A claim on {where}, {how}", "µs", do.claims, "us", (each, shallow), of(shallow, FLAT)
         )
         for name, (how, each) in cases.items()
     }
 
 
+PAGES = {
+    "status": "`potatoq status`",
+    "delayed-page": "The Delayed page",
+    "failed-page": "The Failed page",
+    "task-page": "The Task page",
+    "other-pages": "The Schedules and Audit pages",
+}
+
+
 def admin_rows(where: str, potatoq: Contestant) -> dict[str, Row]:
-    huge, small = with_backlogs(potatoq)
-    targets = (Target(2, (small,)),)
+    huge = case("huge", potatoq, delayed=MILLION, failed=100_000)
+    small = case("small", potatoq, delayed=1000, failed=1000)
     return {
         f"{potatoq.server}-{name}": Row(
-            f"Reading {where} for: {name}", "ms", admin_queries, name, (huge, small), targets
+            f"{title}, on {where}", "ms", do.admin_queries, name, (huge, small), of(small, 2)
         )
-        for name in ("status", "delayed-page", "failed-page", "task-page", "other-pages")
+        for name, title in PAGES.items()
     }
 
 
-def pickup(where: str, potatoq: Contestant, aim: int) -> Row:
-    return Row(
-        f"An idle worker's pickup on {where}, median (aim: {aim})", "ms", pickups, "median_ms", (potatoq,)
-    )
-
-
-OTHERS = (DRAMATIQ, TASKIQ)
-QUEUES = (POTATOQ, CELERY, CELERY_TUNED, *OTHERS)
-PRODUCERS = (POTATOQ, CELERY, *OTHERS)
-BEATS = (POTATOQ, CELERY)
-
-ROWS = {
-    "drain": Row(
-        "Draining a backlog",
-        "tasks/s",
-        backlog,
-        "drained_per_second",
-        (*QUEUES, CEILING),
-        (*of_celery(8), Target(1.5, OTHERS), Target(0.6, (CEILING,))),
-    ),
-    "results": Row(
-        "Draining, with results stored",
-        "tasks/s",
-        backlog_with_results,
-        "drained_per_second",
-        QUEUES,
-        of_celery(8),
-    ),
-    "batched": Row(
-        "Draining, with prefetch and acks in batches of 32",
-        "tasks/s",
-        backlog,
-        "drained_per_second",
-        (POTATOQ_BATCHED, CELERY, CEILING_BATCHED),
-        of_celery(25),
-    ),
-    "asyncio": Row(
-        "10,000 tasks that each await 100 ms",
-        "tasks/s",
-        awaiting,
-        "drained_per_second",
-        (POTATOQ_ASYNCIO, TASKIQ_ASYNCIO),
-        (Target(1, (TASKIQ_ASYNCIO,)),),
-    ),
-    "delay": Row(
-        ".delay() in a loop",
-        "tasks/s",
-        backlog,
-        "sent_per_second",
-        PRODUCERS,
-        (*of_celery(5), Target(1, OTHERS)),
-    ),
-    "group": Row(
-        "Sending a group", "tasks/s", group, "sent_per_second", (POTATOQ, CELERY, DRAMATIQ), of_celery(15)
-    ),
-    "chord": Row(
-        "A chord, from sending to its value",
-        "members/s",
-        chords,
-        "members_per_second",
-        (POTATOQ, CELERY),
-        of_celery(3),
-    ),
-    "chord-growth": Row(
-        "The time of ten times the members", "multiples", chords, "growth", (POTATOQ, CELERY)
-    ),
-    "latency": Row(".delay().get(), median", "ms", round_trips, "median_ms", QUEUES, of_celery(0.5)),
-    "latency-p99": Row(
-        ".delay().get(), 99th percentile", "ms", round_trips, "p99_ms", QUEUES, of_celery(0.5)
-    ),
-    "memory": Row("Memory of the whole worker (PSS)", "MB", backlog, "megabytes", QUEUES, of_celery(0.6)),
-    "import": Row("Importing and defining an app", "ms", definition, "ms", PRODUCERS, of_celery(1)),
-    "start": Row("From start to the first task", "ms", backlog, "first_task_ms", QUEUES, of_celery(0.5)),
-    "server-cpu": Row("The server's CPU time per task", "µs", backlog, "server_cpu_us", (*QUEUES, CEILING)),
-    "rabbitmq": Row(
-        "Draining a backlog on RabbitMQ",
-        "tasks/s",
-        backlog,
-        "drained_per_second",
-        (POTATOQ_AMQP, CELERY_AMQP, CELERY_TUNED_AMQP, DRAMATIQ_AMQP),
-        (Target(2, (CELERY_TUNED_AMQP,)), Target(1, (CELERY_AMQP,))),
-    ),
-    "rabbitmq-batched": Row(
-        "Draining on RabbitMQ, with prefetch and acks in batches of 32",
-        "tasks/s",
-        backlog,
-        "drained_per_second",
-        (POTATOQ_BATCHED_AMQP, CELERY_AMQP, DRAMATIQ_AMQP),
-        (Target(3, (CELERY_AMQP,)),),
-    ),
-    "postgres": race("PostgreSQL", POTATOQ_POSTGRES, PROCRASTINATE, 5),
-    "sqlite": race("SQLite, syncing each commit", POTATOQ_SQLITE, HUEY, 1),
-    "sqlite-nosync": race("SQLite, not syncing each commit", POTATOQ_NO_FSYNC, HUEY_NO_FSYNC, 1.5),
-    **depth_rows("PostgreSQL", POTATOQ_POSTGRES),
-    **depth_rows("SQLite", POTATOQ_SQLITE),
+UNMETERED = replace(POTATOQ, name="potatoq-no-metrics", label="Baseline")
+OPERATING = {
+    "metrics": race("Draining with metrics on, against off", who.POTATOQ_METERED, UNMETERED, 0.95),
     **admin_rows("Redis", POTATOQ),
-    **admin_rows("PostgreSQL", POTATOQ_POSTGRES),
-    "metrics": race("Redis, with metrics on", POTATOQ_METERED, POTATOQ, 0.95),
-    "postgres-pickup": pickup("PostgreSQL", POTATOQ_POSTGRES, 20),
-    "sqlite-pickup": pickup("SQLite", POTATOQ_SQLITE, 50),
+    **admin_rows("PostgreSQL", who.POTATOQ_POSTGRES),
+}
+
+BOTH = (POTATOQ, CELERY)
+CHORDS_AND_BEAT = {
+    "chord": Row(
+        "A chord of 10,000, from sending to its value",
+        "members/s",
+        do.chords,
+        "members_per_second",
+        BOTH,
+        of(CELERY, 3),
+    ),
+    "chord-growth": Row("A chord of 10,000 over one of 1,000", "times as long", do.chords, "growth", BOTH),
     "beat": Row(
         "Beat: the latest of 10,000 entries due over 5 s",
         "ms",
         beat_spread,
         "worst_ms",
-        BEATS,
-        of_celery(0.25),
+        BOTH,
+        (Target(1000),),
     ),
-    "beat-burst": Row("Beat: 10,000 entries due at once", "tasks/s", beat_burst, "sent_per_second", BEATS),
+    "beat-burst": Row("Beat: 10,000 entries due at once", "tasks/s", beat_burst, "sent_per_second", BOTH),
 }
 
-# What --quick runs when no row is named: these fit in a minute.
+# A section's name on the command line, its heading and its rows.
+SECTIONS = {
+    "on-redis": ("Redis", REDIS),
+    "on-rabbitmq": ("RabbitMQ", RABBITMQ),
+    "on-sql": ("PostgreSQL and SQLite", SQL),
+    "growth": ("Growth on Redis", GROWTH),
+    "sql-growth": (
+        "Growth on PostgreSQL and SQLite",
+        depth_rows("PostgreSQL", who.POTATOQ_POSTGRES) | depth_rows("SQLite", who.POTATOQ_SQLITE),
+    ),
+    "operating": ("Metrics, and queries among a million delayed and 100,000 failed tasks", OPERATING),
+    "chords-and-beat": ("Chords and beat", CHORDS_AND_BEAT),
+}
+ROWS = {name: row for _, rows in SECTIONS.values() for name, row in rows.items()}
+
+# What --quick runs when no row is named: these fit in about a minute.
 QUICK_ROWS = ("drain", "results", "batched", "delay", "group", "latency", "memory", "import", "start")

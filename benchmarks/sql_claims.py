@@ -1,32 +1,46 @@
-"""Fills a SQL broker, then prints the median seconds in which a slot finishes a message and claims the next.
+"""Fills a SQL broker, or prints the median time in which a slot finishes a message and claims the next.
 
-Run as `python -m benchmarks.sql_claims SECONDS`.
+Run as `python -m benchmarks.sql_claims fill WAITING DELAYED FAILED`, and then with `time SECONDS`.
 """
 
-import os
+import json
 import statistics
 import sys
 import time
 
 from benchmarks.peers.journal import URL
 from potatoq.brokers import open_broker
+from potatoq.brokers.contract import Broker
 from potatoq.brokers.values import BrokerConfig, Settlement
 from potatoq.protocol.ids import new_id
 from tests.brokers.sql.helpers import claim, copy_messages, lane_on, send
 
-TURNS = 5000
+TURNS = 2000
 
-if __name__ == "__main__":
-    # Waiting for the disk costs the same at any depth, and would hide a slower claim.
-    broker = open_broker(BrokerConfig(URL, {"fsync": False}, connect_timeout=60))
+
+def fill(broker: Broker, waiting: int, delayed: int) -> None:
     send(broker, new_id())
-    copy_messages(URL, int(os.environ["BENCH_DELAYED"]), "delayed")
-    copy_messages(URL, int(os.environ["BENCH_WAITING"]), "ready")
+    copy_messages(URL, delayed, "delayed")
+    copy_messages(URL, waiting, "ready")
+
+
+def median_turn(broker: Broker, seconds: float) -> float:
     lane = lane_on(broker)
     durations: list[float] = []
-    delivery, deadline = claim(lane), time.monotonic() + float(sys.argv[1])
-    while len(durations) < TURNS and time.monotonic() < deadline:
+    deliveries, deadline = [claim(lane)], time.monotonic() + seconds
+    while deliveries and len(durations) < TURNS and time.monotonic() < deadline:
         began = time.perf_counter()
-        _, [delivery] = lane.turn([Settlement(delivery)], [new_id()])
+        _, deliveries = lane.turn([Settlement(deliveries[0])], [new_id()])
         durations.append(time.perf_counter() - began)
-    print(statistics.median(durations))
+    send(broker, *(new_id() for _ in durations))  # the next round starts from the same depth
+    return statistics.median(durations)
+
+
+if __name__ == "__main__":
+    action, *numbers = sys.argv[1:]
+    # Waiting for the disk costs the same at any depth, and would hide a slower claim.
+    opened = open_broker(BrokerConfig(URL, {"fsync": False}, connect_timeout=60))
+    if action == "fill":
+        fill(opened, *map(int, numbers[:2]))
+    else:
+        print(json.dumps({"us": median_turn(opened, float(numbers[0])) * 1e6}))

@@ -17,6 +17,7 @@ def noop(number: int) -> int:
     return number
 
 
-def send(count: int) -> None:
+def send_group(count: int) -> None:
+    huey.storage.conn.execute("PRAGMA synchronous = OFF")  # for filling alone, which is not timed
     for number in range(count):
         noop(number)

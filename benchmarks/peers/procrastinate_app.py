@@ -1,11 +1,10 @@
 """The Procrastinate app, with an async task, which saves it a hop to a thread.
 
-Run as `python -m benchmarks.peers.procrastinate_app PROCESSES`: its own command starts only one.
+Run as `python -m benchmarks.peers.procrastinate_app PROCESSES CONCURRENCY`: its own command starts only one.
 """
 
 import os
 import sys
-from functools import cache
 
 import procrastinate
 
@@ -20,20 +19,15 @@ async def noop(number: int) -> int:
     return number
 
 
-@cache
-def prepare() -> None:
-    app.open()
-    app.schema_manager.apply_schema()
-
-
-def send(count: int) -> None:
-    prepare()
-    for number in range(count):
-        noop.defer(number=number)
+def send_group(count: int) -> None:
+    with app.open():
+        app.schema_manager.apply_schema()
+        noop.batch_defer(*({"number": number} for number in range(count)))
 
 
 if __name__ == "__main__":
-    for _ in range(int(sys.argv[1]) - 1):
+    processes, concurrency = map(int, sys.argv[1:])
+    for _ in range(processes - 1):
         if not os.fork():
             break
-    app.run_worker()
+    app.run_worker(concurrency=concurrency)

@@ -1,14 +1,15 @@
-"""The Taskiq app: an async task on uvloop, and the stream broker, since the list broker has no acks."""
+"""The Taskiq app: an async task, uvloop, orjson, and the stream broker, since the list broker has no acks."""
 
 import asyncio
 from functools import cache
 
 import uvloop
+from taskiq.serializers import ORJSONSerializer
 from taskiq_redis import RedisAsyncResultBackend, RedisStreamBroker
 
 from benchmarks.peers.journal import RESULTS, URL, record
 
-broker = RedisStreamBroker(URL, consumer_id="0")
+broker = RedisStreamBroker(URL, consumer_id="0").with_serializer(ORJSONSerializer())
 if RESULTS:
     broker.with_result_backend(RedisAsyncResultBackend(URL))
 
