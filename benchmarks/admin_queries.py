@@ -40,6 +40,7 @@ def fill_postgres(delayed_count: int, failed_count: int) -> None:
         URL, BURY_COPIES.format(now=time.time(), kinds=KINDS_OF_FAILURE, old=OLD_GROUP, count=failed_count)
     )
     copy_messages(URL, delayed_count, "delayed")
+    execute(URL, "ANALYZE")  # large counts are the planner's estimates
 
 
 def fill_redis(broker: Any, delayed_count: int, failed_count: int) -> None:
