@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from potatoq.worker.system import die_with
+from potatoq.utils.system import die_with
 
 RESTART_SECONDS = 1.0
 STOP_SECONDS = 10.0

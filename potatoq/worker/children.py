@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NoReturn, Protocol
 
-from potatoq.worker import system
+from potatoq.utils import system
 
 # The supervisor acts on these. A service manager may send them to every process at once.
 CONTROL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from potatoq.app.running import policies
 from potatoq.exceptions import ImproperlyConfigured
-from potatoq.worker import system
+from potatoq.utils import system
 from potatoq.worker.pools import PoolKind, pool_kind
 
 if TYPE_CHECKING:

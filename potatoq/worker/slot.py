@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from potatoq.worker import intake, system
+from potatoq.utils import system
+from potatoq.worker import intake
 from potatoq.worker.attempt import HANG_SECONDS
 from potatoq.worker.board import ACTIVE, AT_MOST_ONCE, BEGUN, HARD_DEADLINE, Orders
 from potatoq.worker.execution import execute

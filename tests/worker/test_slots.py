@@ -6,7 +6,7 @@ import pytest
 
 from potatoq.brokers.shared_state import PAUSED_QUEUES
 from potatoq.exceptions import ImproperlyConfigured
-from potatoq.worker import system
+from potatoq.utils import system
 from potatoq.worker.rules import memory_bytes
 from tests.support.wait import until
 

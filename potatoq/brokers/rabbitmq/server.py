@@ -1,7 +1,6 @@
 """Opening connections to a RabbitMQ cluster, and sharing them among threads."""
 
 import os
-import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,6 +13,7 @@ from kombu import Connection
 from potatoq.brokers.rabbitmq.link import Link
 from potatoq.brokers.values import BrokerConfig
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
+from potatoq.utils.system import NO_STALL_LIMIT
 
 PATIENCE = 10.0  # for any one errand, such as declaring a quorum queue
 # A connection that rested this long may have been closed by the server, so it is checked before use.
@@ -50,10 +50,9 @@ class Server:
 
     def _kombu(self, urls: list[str]) -> Any:
         config = self.config
-        # py-amqp's own value ends a connection, and all its leases, after a stall of one second.
-        stall = {socket.TCP_USER_TIMEOUT: 0} if hasattr(socket, "TCP_USER_TIMEOUT") else {}
         options = dict(config.transport_options)
-        options["socket_settings"] = stall | (options.get("socket_settings") or {})
+        # py-amqp's own value ends a connection, and all its leases, after a stall of one second.
+        options["socket_settings"] = NO_STALL_LIMIT | (options.get("socket_settings") or {})
         options["client_properties"] = {"product": "Potatoq", **options.get("client_properties", {})}
         try:
             return Connection(

@@ -8,12 +8,12 @@ and before SQLite 3.51.3 a race with a writer can lose commits (its "WAL-reset b
 import fcntl
 import os
 import sqlite3
-import sys
 import time
 import weakref
 from contextlib import closing, suppress
 
 from potatoq.exceptions import ImproperlyConfigured
+from potatoq.utils.system import sync
 
 # A long reader keeps the log from starting over, however often it is checkpointed.
 CHECKPOINT_PAUSE_SECONDS = 0.02
@@ -26,13 +26,6 @@ def configure(connection: sqlite3.Connection) -> sqlite3.Connection:
     connection.execute("PRAGMA synchronous = NORMAL")
     connection.execute("PRAGMA fullfsync = ON")
     return connection
-
-
-def sync(descriptor: int) -> None:
-    if sys.platform == "darwin":  # where a plain sync stops at the drive's cache
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fdatasync(descriptor)
 
 
 class Log:

@@ -16,8 +16,8 @@ from potatoq.brokers.values import UniqueKey
 from potatoq.protocol.failures import safe_repr
 from potatoq.protocol.ids import new_id
 from potatoq.protocol.stamps import STAMP_PREFIX
+from potatoq.utils import system
 from potatoq.utils.printable import mask_passwords
-from potatoq.worker import system
 from potatoq.worker.control import holdings
 from potatoq.worker.control.panel import State, inspect_command, nok, ok
 

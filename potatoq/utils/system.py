@@ -1,10 +1,10 @@
 """Every call that depends on the operating system."""
 
-import ctypes
 import fcntl
 import os
 import resource
 import signal
+import socket
 import sys
 import threading
 import time
@@ -12,15 +12,18 @@ from pathlib import Path
 
 _LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if _LINUX else None
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+# TCP options with which a connection outlasts a peer that acknowledges nothing for a while.
+NO_STALL_LIMIT = {socket.TCP_USER_TIMEOUT: 0} if hasattr(socket, "TCP_USER_TIMEOUT") else {}
 
 
 def die_with(parent: int) -> None:
     """Kill this process when its parent ends. The parent must have forked from its main thread."""
-    if _prctl:
-        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if _LINUX:
+        import ctypes  # slow to import, and only an embedded beat comes here
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     else:
         threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
     if os.getppid() != parent:
@@ -77,6 +80,14 @@ def _close_in_fork() -> None:
 
 _not_for_forks: set[int] = set()
 os.register_at_fork(after_in_child=_close_in_fork)
+
+
+def sync(descriptor: int) -> None:
+    """Return once a file's data would survive a power cut."""
+    if sys.platform == "darwin":  # where a plain sync stops at the drive's cache
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(descriptor)
 
 
 def peak_memory() -> int:
