@@ -55,7 +55,8 @@ class Lifeline:
         os.setpgid(0, 0)
         _not_for_forks.add(self._reader)
         if sys.platform != "linux":
-            return die_with(self._parent)
+            die_with(self._parent)
+            return
         fcntl.fcntl(self._reader, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(self._reader, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(self._reader, fcntl.F_SETFL, os.O_ASYNC)
