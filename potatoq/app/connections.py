@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from potatoq.app.queues import Queues
 from potatoq.app.settings.configured import ConfiguredApp
 from potatoq.brokers.values import AmqpOptions, BrokerConfig, DeadLetterLimits, ListenerQueues
 from potatoq.exceptions import ImproperlyConfigured
@@ -132,6 +131,8 @@ def _state_config(conf: Settings) -> BrokerConfig | None:
 def _amqp_options(app: KombuAccess) -> AmqpOptions:
     conf = app.conf
     retention = conf.task_revoke_retention
+    from potatoq.app.queues import Queues  # defining an app need not import most of Kombu
+
     types = {(queue.queue_arguments or {}).get("x-queue-type") for queue in Queues(conf).values()}
     has_celery_ladder = app.defaults.like_celery and "quorum" in types
 

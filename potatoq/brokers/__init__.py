@@ -1,10 +1,15 @@
 """The delivery contract and the drivers that fulfil it."""
 
-from pkgutil import resolve_name
+from __future__ import annotations
 
-from potatoq.brokers.contract import Broker
-from potatoq.brokers.values import BrokerConfig
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
 from potatoq.exceptions import ImproperlyConfigured
+
+if TYPE_CHECKING:
+    from potatoq.brokers.contract import Broker
+    from potatoq.brokers.values import BrokerConfig
 
 # By URL scheme. A driver is imported only when it is used.
 DRIVERS = {

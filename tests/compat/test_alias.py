@@ -153,3 +153,11 @@ def test_the_modules_that_the_guide_lists_are_provided():
     listed = [f"{package}.{name}" for package, names in rows for name in re.findall(r"`(\w+)`", names)]
     assert "celery.app.task" in listed
     assert [name for name in listed if not alias.target_of(name)] == []
+
+
+def test_defining_an_app_imports_no_driver_and_little_of_kombu(processes):
+    loaded = processes.python(
+        "import sys, potatoq; potatoq.Celery('shop', broker='redis://unused').task(name='noop')(lambda: 0);"
+        "print(*sys.modules)"
+    )
+    assert not {"kombu.entity", "kombu.connection", "redis", "msgspec", "pydantic"} & set(loaded.split())
