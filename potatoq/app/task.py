@@ -53,7 +53,7 @@ class Task(TaskDeclaration, Generic[P, R]):
 
     @property
     def backend(self) -> Any:
-        return self.app.backend if self._backend is None else self._backend
+        return self._get_app().backend if self._backend is None else self._backend
 
     @backend.setter
     def backend(self, backend: Any) -> None:

@@ -58,6 +58,9 @@ class Board:
         encoded = task_id.encode(errors="replace")[: _ID_BYTES - 1] + b"\0"
         self._id[: len(encoded)] = encoded
 
+    def clear_id(self) -> None:
+        self._id[0] = 0
+
     def serials(self, lowest: int, highest: int) -> range:
         """Return the delivery numbers from one cell's value to another's."""
         return range(int(self.cells[lowest]), int(self.cells[highest]) + 1)

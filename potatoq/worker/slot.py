@@ -46,7 +46,7 @@ class Slot:
     def handle(self, delivery: Delivery, now: float) -> Settlement | None:
         """Work on the delivery that the board shows as begun."""
         cells = self.cells
-        self.seat.board.write_id("")  # or a revoke of the last task would terminate this one
+        self.seat.board.clear_id()  # or a revoke of the last task would terminate this one
         cells[AT_MOST_ONCE] = 0
         cells[HARD_DEADLINE] = now + HANG_SECONDS
         cells[ACTIVE] = cells[BEGUN]

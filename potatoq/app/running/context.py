@@ -98,10 +98,15 @@ class Context:
         received = islice(self.__dict__.items(), self._field_count)
         return {name: value for name, value in received if name not in _STANDARD} or None
 
-    @cached_property
+    @property
     def children(self) -> list[Any]:
         """The results of the tasks that this run has published."""
-        return []
+        # Not cached_property, which takes a lock, since storing any result reads this.
+        return self.__dict__.setdefault("children", [])  # type: ignore[no-any-return]
+
+    @children.setter
+    def children(self, results: list[Any]) -> None:
+        self.__dict__["children"] = results
 
     @cached_property
     def time_limit(self) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
-from potatoq.brokers.contract import Lane
 from potatoq.brokers.redis import dead_letters
 from potatoq.brokers.redis.faults import WrongType
 from potatoq.brokers.redis.layout import label
@@ -13,7 +12,7 @@ from potatoq.brokers.redis.plan import Plan, milliseconds
 from potatoq.brokers.redis.publisher import Publisher
 from potatoq.brokers.redis.scripts import bundled
 from potatoq.brokers.redis.store import Store
-from potatoq.brokers.rotation import Rotation
+from potatoq.brokers.rotation import RotatingLane, Turn
 from potatoq.brokers.values import DeadLetter, Delivery, Gate, Park, RateGate, Settlement, StoredResult
 from potatoq.exceptions import PublishError
 from potatoq.protocol.message import Message
@@ -22,40 +21,29 @@ _TURN = bundled("layout", "claim", "finish", "turn")
 # Lua cannot unpack more than about 8,000 values, and a larger batch would gain nothing.
 _MOST_AT_ONCE = 500
 
-Turn = tuple[list[bool], list[Delivery]]
 
-
-class RedisLane(Lane):
+class RedisLane(RotatingLane):
     def __init__(self, store: Store, publisher: Publisher, consumer: str) -> None:
+        super().__init__()
         self._store = store
         self._layout = store.layout
         self._publisher = publisher
         self._consumer = consumer
         self._link = store.server.link()
         self._strategy = store.layout.queue_order
-        self._rotation = Rotation([])
         _TURN.load()  # before the fork, or each slot's new process would
         self._constants = (b"%d" % len(store.layout.steps), b"%f" % store.config.lease_seconds)
         self._claim_keys = lru_cache(maxsize=256)(self._keys_to_claim_from)
-        # Tokens that a turn finished before a later round trip failed, which its repeat still reports.
-        self._finished: Collection[str] = ()
 
     def turn(
         self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
     ) -> Turn:
         tokens = tokens[:_MOST_AT_ONCE]
-        if len(self.queues) < 2 or not tokens or self._strategy == "priority":
-            held, deliveries = self._round_trip(settlements, tokens, self.queues, woken_by)
-        elif self._strategy == "sorted":
-            held, deliveries = self._round_trip(settlements, tokens, sorted(self.queues), woken_by)
-        else:
-            held, deliveries = self._rotate(settlements, tokens, woken_by)
-        if self._finished:
-            held = [
-                ok or one.delivery.token in self._finished for ok, one in zip(held, settlements, strict=True)
-            ]
-            self._finished = ()
-        return held, deliveries
+        if len(self.queues) < 2 or self._strategy == "priority":
+            return self._round_trip(settlements, tokens, self.queues, woken_by)
+        if self._strategy == "sorted":
+            return self._round_trip(settlements, tokens, sorted(self.queues), woken_by)
+        return super().turn(settlements, tokens, woken_by)
 
     def release(self, tokens: Collection[str]) -> None:
         Leases(self._store).release(tokens, self._link)
@@ -73,22 +61,6 @@ class RedisLane(Lane):
 
     def close(self) -> None:
         self._link.close()
-
-    def _rotate(
-        self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str]
-    ) -> Turn:
-        if self._rotation.queues != (queues := list(self.queues)):
-            self._rotation = Rotation(queues)
-        attempts = self._rotation.attempts(woken_by)
-        group = next(attempts)
-        held, deliveries = self._round_trip(settlements, tokens, group, woken_by)
-        self._rotation.record(group, deliveries[0].queue if deliveries else None)
-        if not deliveries and (rest := next(attempts, None)):
-            finished = [one.delivery.token for one, ok in zip(settlements, held, strict=True) if ok]
-            self._finished = {*self._finished, *finished}
-            _, deliveries = self._round_trip((), tokens, rest, ())
-            self._rotation.record(rest, deliveries[0].queue if deliveries else None)
-        return held, deliveries
 
     def _round_trip(
         self,
@@ -115,8 +87,10 @@ class RedisLane(Lane):
                 results += delivery.token, _lifetime(result), result.payload
         arguments = (*self._constants, len(keys) - 3, len(acks), *results, *acks, *tokens)
         reply = self._link.run(_TURN, (*keys, *claim_keys), arguments)
-        lost = reply.pop()
-        return [ack.encode() not in lost for ack in acks] if lost else [True] * len(acks), _deliveries(reply)
+        held = [True] * len(acks)
+        for position in reply.pop().split():
+            held[int(position)] = False
+        return held, _deliveries(reply)
 
     def _run_plan(
         self,
@@ -184,7 +158,7 @@ def _lifetime(result: StoredResult) -> int:
 
 
 def _deliveries(reply: Sequence[bytes]) -> list[Delivery]:
-    return [
-        read_delivery(reply[at].decode(), reply[at + 1], reply[at + 2].decode() or None)
-        for at in range(0, len(reply), 3)
-    ]
+    deliveries = []
+    for at in range(0, len(reply), 3):
+        deliveries.append(read_delivery(reply[at].decode(), reply[at + 1], reply[at + 2].decode() or None))
+    return deliveries

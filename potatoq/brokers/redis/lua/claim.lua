@@ -21,16 +21,19 @@ local function take_ranked(key, highest_score, wanted, line, values)
 end
 
 -- Pop up to `wanted` messages, and return them as values for `held`.
-local function take_ready(at, wanted)
+local function take_ready(at, wanted, has_ranked)
   local values, line = {}, label_at(at) .. ' ' .. clock[1] .. ' ' .. clock[2] .. ' -\n'
-  local has_ranked = call('EXISTS', KEYS[at + 1]) == 1
   if has_ranked and take_ranked(KEYS[at + 1], '(0', wanted, line, values) then return values end
   for list = 1, LISTS do
-    -- Turning a number into text is slow enough here to be worth avoiding.
-    local envelopes = call('RPOP', KEYS[at + 1 + list], wanted == 1 and '1' or wanted - #values)
-    if envelopes then
-      local plain = list == 1 and '1 0 0 - 0 -\n' or list .. ' 0 0 - 0 -\n'
-      for i = 1, #envelopes do values[#values + 1] = line .. plain .. envelopes[i] end
+    local key, plain = KEYS[at + 1 + list], list == 1 and '1 0 0 - 0 -\n' or list .. ' 0 0 - 0 -\n'
+    -- With a count, RPOP's reply is a table, which costs as much again.
+    if wanted == 1 then
+      local envelope = call('RPOP', key)
+      if envelope then return {line .. plain .. envelope} end
+    else
+      for _, envelope in ipairs(call('RPOP', key, wanted - #values) or {}) do
+        values[#values + 1] = line .. plain .. envelope
+      end
       if #values == wanted then return values end
     end
   end
@@ -39,11 +42,14 @@ local function take_ready(at, wanted)
 end
 
 -- Return token, held value and revocation hint for each value, in one flat list.
-local function lease(at, values, tokens)
+local function lease(at, values, tokens, nothing_revoked)
   local deadline = string.format('%d', (now + LEASE) * 1000)
-  local nothing_revoked = call('EXISTS', REVOKED) == 0
-  -- The first items are there only to give the tables their usual size at once.
-  local held, deadlines, reply = {0, 0}, {0, 0}, {0, 0, 0}
+  if #values == 1 then
+    call('HSET', HELD, tokens[1], values[1])
+    call('ZADD', KEYS[at], deadline, tokens[1])
+    return {tokens[1], values[1], nothing_revoked and '*' or unrevoked_id(values[1])}
+  end
+  local held, deadlines, reply = {}, {}, {}
   for i = 1, #values do
     local token, value = tokens[i], values[i]
     held[2 * i - 1], held[2 * i] = token, value
@@ -59,16 +65,20 @@ end
 -- Claim from the first queue that has work, of those whose keys lie from `first` to `last`.
 local function claim(first, last, tokens)
   -- A request can come twice, or late: tokens that already hold something give that, and no more.
-  local reply = {}
-  for i, value in ipairs(call('HMGET', HELD, unpack(tokens))) do
-    if value then reply[#reply + 1], reply[#reply + 2], reply[#reply + 3] = tokens[i], value, '' end
+  if #tokens > 1 or call('HEXISTS', HELD, tokens[1]) == 1 then
+    local reply = {}
+    for i, value in ipairs(call('HMGET', HELD, unpack(tokens))) do
+      if value then reply[#reply + 1], reply[#reply + 2], reply[#reply + 3] = tokens[i], value, '' end
+    end
+    if #reply > 0 then return reply end
   end
-  if #reply > 0 then return reply end
   for at = first, last, LISTS + 2 do
     if last - first < LISTS + 2 or call('EXISTS', unpack(KEYS, at + 1, at + 1 + LISTS)) > 0 then
-      local values = take_ready(at, #tokens)
-      if #values > 0 then return lease(at, values, tokens) end
+      -- EXISTS counts a key as often as it is named, so one call answers two questions.
+      local found = call('EXISTS', REVOKED, KEYS[at + 1], KEYS[at + 1])
+      local values = take_ready(at, #tokens, found >= 2)
+      if #values > 0 then return lease(at, values, tokens, found % 2 == 0) end
     end
   end
-  return reply
+  return {}
 end

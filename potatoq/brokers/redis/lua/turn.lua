@@ -2,7 +2,7 @@
 -- KEYS, after the shared two: that queue's leases, the key of each result, and the keys to claim from.
 -- ARGV[3] counts the results and ARGV[4] the acknowledgements. Then come the token, the lifetime and the
 -- payload of each result, the tokens to acknowledge, and those to claim with.
--- The reply is the claim's, and then a list of the tokens that held nothing to acknowledge.
+-- The reply is the claim's, and then the positions of the acknowledgements that held nothing, as text.
 
 local leases, results = KEYS[3], tonumber(ARGV[3])
 local first_ack = 5 + 3 * results
@@ -15,12 +15,12 @@ for i = 1, results do
   if call('ZSCORE', leases, ARGV[at]) then store_result(KEYS[3 + i], ARGV[at + 1], ARGV[at + 2]) end
 end
 
-local finished, lost = {}, {}
+local lost = ''
 for i = first_ack, first_claim - 1 do
-  local list = call('ZREM', leases, ARGV[i]) == 1 and finished or lost
-  list[#list + 1] = ARGV[i]
+  -- A token that holds nothing of this queue must not be deleted below.
+  if call('ZREM', leases, ARGV[i]) == 0 then lost, ARGV[i] = lost .. ' ' .. (i - first_ack), '' end
 end
-if #finished > 0 then call('HDEL', HELD, unpack(finished)) end
+if first_claim > first_ack then call('HDEL', HELD, unpack(ARGV, first_ack, first_claim - 1)) end
 
 local reply = #ARGV >= first_claim and claim(4 + results, #KEYS, {unpack(ARGV, first_claim)}) or {}
 reply[#reply + 1] = lost
