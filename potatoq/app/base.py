@@ -350,6 +350,12 @@ class Potatoq(KombuAccess):
         return Publisher(self)
 
     @cached_property
+    def _by_hand(self) -> Any:
+        from potatoq.app.running.by_hand import ByHand
+
+        return ByHand(self)
+
+    @cached_property
     def broker(self) -> Broker:
         from potatoq.brokers import open_broker
 

@@ -129,6 +129,7 @@ class Backend(ChordHooks):
     ) -> None:
         if store_result:
             self.store_result(task_id, result, state, request=request)
+        self._report_member(request, state, result)
 
     def mark_as_failure(
         self,
@@ -142,6 +143,9 @@ class Backend(ChordHooks):
     ) -> None:
         if store_result:
             self.store_result(task_id, exc, state, traceback, request)
+        self._report_member(request, state, exc)
+        if request is not None:
+            self.app._by_hand.fail(request, exc, traceback, state, call_errbacks)
 
     def mark_as_retry(
         self,
@@ -165,6 +169,12 @@ class Backend(ChordHooks):
     ) -> None:
         if store_result:
             self.store_result(task_id, TaskRevokedError(reason), state, None, request)
+        self._report_member(request, state, TaskRevokedError(reason))
+
+    def _report_member(self, request: Any, state: str, value: Any) -> None:
+        """A worker never calls the `mark_as_*` methods. An app does, to end a task after `Ignore`."""
+        if getattr(request, "chord", None):
+            self.on_chord_part_return(request, state, value)
 
     def forget(self, task_id: str) -> None:
         if outbox := _outbox_staging(task_id):

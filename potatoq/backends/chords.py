@@ -112,7 +112,7 @@ class LocalChordCounter:
 class ChordHooks:
     """The chord methods of a backend.
 
-    Ours set `chords` to a counter. The others are Celery's hooks, which are called only where
+    Ours set `chords` to a counter. The others are Celery's hooks, which a worker calls only where
     there is none: a backend may override them to count by itself, or else its chords are polled.
     """
 
@@ -146,7 +146,9 @@ class ChordHooks:
         """Polling takes the size from the list of members."""
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **options: Any) -> None:
-        """Polling reads the members' stored results."""
+        """Count a member that the app has ended. Polling needs no word: it reads the stored results."""
+        if self.chords and request.chord and request.group:
+            self.app._by_hand.count(request, state, result)
 
     def add_to_chord(self, chord_id: str, result: Any) -> None:
         raise NotImplementedError(

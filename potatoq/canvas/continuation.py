@@ -35,7 +35,7 @@ def on_success(task: Any, request: Any, value: Any) -> None:
         *later, following = request.chain
         start_next(app, request, following, value, later, passing=_OWN_FAULTS)
     if request.chord and request.group:
-        _count(app, request, states.SUCCESS, value, [])
+        count_member(app, request, states.SUCCESS, value, [])
 
 
 def on_failure(app: Any, request: Any, exc: BaseException, einfo: Any, state: str) -> None:
@@ -77,13 +77,15 @@ def _lineage(app: Any, request: Any) -> Options:
     return options
 
 
-def _count(app: Any, request: Any, state: str, value: Any, heard: list[Any]) -> None:
+def count_member(app: Any, request: Any, state: str, value: Any, heard: list[Any]) -> None:
     """Count a member of a chord, and settle the chord if that falls to this member."""
     verdict = joining.arrive(app.backend, request, state, value)
     if isinstance(verdict, joining.Failure):
         fail_body(app, request.chord, verdict.as_chord_error(), heard)
     elif verdict is not None:
         start_next(app, request, request.chord, verdict)
+    if verdict is not None:
+        joining.close(app.backend, request.group, verdict)
 
 
 def fail_body(app: Any, body: Any, error: BaseException, heard: Sequence[Any] = ()) -> None:
@@ -125,7 +127,13 @@ def _fail_all_after(
     if request.is_eager:
         return
     if request.chord and request.group and request.id:
-        _count(app, request, state, error, heard)
+        count_member(app, request, state, error, heard)
+    fail_later_steps(app, request, error, traceback, state, heard)
+
+
+def fail_later_steps(
+    app: Any, request: Any, error: BaseException, traceback: str | None, state: str, heard: list[Any]
+) -> None:
     for task in tasks_in(_readable([*listed(request.callbacks), *listed(request.chain)], app)):
         _fail(app, Unsent.of(task), error, traceback, state, heard)
 

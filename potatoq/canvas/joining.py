@@ -38,10 +38,16 @@ def arrive(backend: Any, request: Any, state: str, value: Any) -> list[Any] | Fa
     verdict = _verdict(backend, request, records)
     if isinstance(verdict, Failure) and failed and verdict.task_id == request.id:
         verdict = Failure(request.id, value)  # the very object, which a serializer may not give back
-    close = partial(backend.chords.close, request.group, failed=isinstance(verdict, Failure))
-    if outbox := open_outbox.get():
-        outbox.after_finish.append(close)  # until then, a redelivery of this member must get the claim again
     return verdict
+
+
+def close(backend: Any, group_id: str, verdict: list[Any] | Failure) -> None:
+    """Forget a chord once its verdict has taken effect. Until then, a repeat must get the claim again."""
+    forget = partial(backend.chords.close, group_id, failed=isinstance(verdict, Failure))
+    if outbox := open_outbox.get():
+        outbox.after_finish.append(forget)
+    else:
+        forget()
 
 
 def _verdict(backend: Any, request: Any, records: Sequence[bytes]) -> list[Any] | Failure:

@@ -31,6 +31,9 @@ class BaseBackend(Backend):
     def exception_safe_to_retry(self, exc: Exception) -> bool:
         return False
 
+    def process_cleanup(self) -> None:
+        """Empty on Celery too. It is here for those who call it, which a worker does not."""
+
     def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
         is_pickled = (serializer or self.serializer) == "pickle"
         return failures.pickleable(exc) if is_pickled else failures.describe(exc, self.encode)
@@ -46,29 +49,6 @@ class BaseBackend(Backend):
     ) -> Any:
         with _at_once():
             return super().store_result(task_id, result, state, traceback, _real(request), **options)
-
-    def mark_as_done(
-        self, task_id: str, result: Any, request: Any = None, *more: Any, **options: Any
-    ) -> None:
-        super().mark_as_done(task_id, result, request, *more, **options)
-        self._report_for_app(request, states.SUCCESS, result)
-
-    def mark_as_failure(
-        self,
-        task_id: str,
-        exc: BaseException,
-        traceback: Any = None,
-        request: Any = None,
-        *more: Any,
-        **options: Any,
-    ) -> None:
-        super().mark_as_failure(task_id, exc, traceback, request, *more, **options)
-        self._report_for_app(request, states.FAILURE, exc)
-
-    def _report_for_app(self, request: Any, state: str, value: Any) -> None:
-        """Only an app that ends a task by itself, as after `Ignore`, calls the two methods above."""
-        if getattr(request, "chord", None):
-            self.on_chord_part_return(request, state, value)
 
     def _retrying(self, write: Callable[[], object]) -> None:
         super()._retrying(self._outages()(write))

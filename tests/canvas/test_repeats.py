@@ -4,6 +4,7 @@ import pytest
 
 from potatoq import chord
 from potatoq.app.running.context import Context
+from potatoq.backends.chords import Arrival
 from potatoq.brokers.outbox import Outbox
 from potatoq.canvas import continuation
 from potatoq.exceptions import BackendError
@@ -91,7 +92,8 @@ def test_a_replayed_member_leaves_its_chord_failed_until_that_is_sent_again(t):
     result, (a, b) = captured(t, workflow)
     publish(t, a, b)
     until(result.failed)
-    until(lambda: not end_unacknowledged(t, a, 1) and result.parent.ready())
+    group_id, repeat = a.message.headers["group"], Arrival(a.message.task_id, 0, b"", failed=True)
+    until(lambda: result.parent.ready() and t.app.backend.chords.arrive(group_id, repeat) is None)  # closed
     t.gate.set()
     publish(t, a)
     until(lambda: t.app.AsyncResult(a.message.task_id).successful())
