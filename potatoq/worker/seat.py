@@ -33,6 +33,8 @@ logger = logging.getLogger("celery.worker")
 
 # How long a cancelled run may take over its `finally` blocks before it is killed.
 GRACE_SECONDS = 1.0
+# How long that kill waits for the broker to take the outcome of an at-most-once task in the same process.
+_SETTLING_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Seat:
         self.busy_at = now
         verdict = self._verdict_on(run)
         if verdict and verdict.kill_at and verdict.kill_at <= now:
-            self._kill_uncancellable(run)
+            self._kill_uncancellable(run, now)
         elif 0 < run.hard_deadline <= now and self.is_shared:
             self.cancel(run, "its hard time limit is exceeded", Interruption.TIME_LIMIT)
         elif 0 < run.hard_deadline <= now:
@@ -150,14 +152,31 @@ class Seat:
     def _verdict_on(self, run: Run) -> Verdict | None:
         return self.verdict if self.verdict and self.verdict.serial == run.serial else None
 
-    def _kill_uncancellable(self, run: Run) -> None:
-        others = [(seat, other) for seat in self.siblings if seat is not self and (other := seat.board.run())]
-        if any(other.at_most_once and not seat._verdict_on(other) for seat, other in others):
-            for seat in self.siblings:  # those runs cannot be repeated, so the kill waits for them
+    def _kill_uncancellable(self, run: Run, now: float) -> None:
+        def is_safe() -> bool:
+            return not any(seat._cannot_repeat(now) for seat in self.siblings if seat is not self)
+
+        if not is_safe():
+            if not self.stopping:
+                logger.warning(
+                    "Task %s will not stop. Its process takes no more tasks, and is killed once its "
+                    "at-most-once tasks have ended.",
+                    printable(run.task_id),
+                )
+            for seat in self.siblings:
                 seat.stop()
-        elif self._signal(run, signal.SIGKILL):
-            for seat, other in others:
-                seat.verdict = seat._verdict_on(other) or Verdict(other.serial, None, None)
+        elif self.child.signal_if(signal.SIGKILL, lambda: self._is_still_on(run) and is_safe()):
+            for seat in self.siblings:
+                if other := seat.board.run():
+                    seat.verdict = seat._verdict_on(other) or Verdict(other.serial, None, None)
+
+    def _cannot_repeat(self, now: float) -> bool:
+        """Whether an at-most-once task is running here, or has just ended and its outcome is on the way."""
+        cells, run = self.board.cells, self.board.run()
+        if run:
+            return run.at_most_once and not self._verdict_on(run)
+        is_unsettled = cells[AT_MOST_ONCE] and cells[FIRST] <= cells[BEGUN]
+        return bool(is_unsettled) and now < max(self.busy_at, cells[CLAIMED_AT]) + _SETTLING_SECONDS
 
     def _kill_at_hard_limit(self, run: Run) -> None:
         # The whole run is compared, since a slot that waits out an outage lifts its deadline.
@@ -166,12 +185,12 @@ class Seat:
             earlier = self._verdict_on(run)
             self.verdict = earlier or Verdict(run.serial, Interruption.TIME_LIMIT, None)
 
-    def _signal(self, run: Run, number: int) -> bool:
-        def still_running() -> bool:
-            now = self.board.run()
-            return now is not None and now.serial == run.serial
+    def _is_still_on(self, run: Run) -> bool:
+        now = self.board.run()
+        return now is not None and now.serial == run.serial
 
-        sent = self.child.signal_if(number, still_running)
+    def _signal(self, run: Run, number: int) -> bool:
+        sent = self.child.signal_if(number, lambda: self._is_still_on(run))
         if self.is_shared:
             self.doorbell.ring()  # handlers run on the main thread, whichever one the signal reached
         return sent

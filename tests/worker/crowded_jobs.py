@@ -35,6 +35,11 @@ async def block_the_loop(key):
 
 
 @app.task
+def block_a_thread():
+    time.sleep(600)
+
+
+@app.task
 async def exit_in_a_subtask():
     async def leave():
         sys.exit(3)

@@ -4,9 +4,11 @@ import shutil
 import socket
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.support.wait import until
+from tests.support.wait import happens, until
+from tests.worker.cluster import Cluster
 
 
 def start(cluster, *flags, **settings):
@@ -41,6 +43,29 @@ def test_an_at_most_once_task_that_a_blocked_loop_never_started_runs_after_the_k
     until(lambda: cluster.depth().running == 2)
     terminate(cluster, blocker)
     assert waiting.get(30) == "payment"
+
+
+def test_a_kill_waits_for_an_at_most_once_neighbour_and_its_outcome(processes, redis_url, redis_proxy):
+    with Cluster(processes, redis_url) as cluster:
+        urls = dict.fromkeys(("broker_url", "result_backend"), redis_proxy.url)
+        worker = start(cluster, "-P", "threads", "--at-most-once", "jobs.payment", slots=2, **urls)
+        payment, _ = cluster.begin("payment", "payment")
+        stuck = cluster.client.send_task("crowded_jobs.block_a_thread", time_limit=0.1)
+        worker.wait_for_log("will not stop")
+        redis_proxy.refuse()
+        cluster.open("payment")
+        process = cluster.wait("task_postrun", "payment")[0].pid
+        assert not happens(lambda: not psutil.pid_exists(process), 0.5)
+        redis_proxy.heal()
+        assert payment.get(30) == "a"
+        assert cluster.dead_letter(stuck).reason == "time_limit"
+
+
+def test_a_kill_waits_no_longer_than_the_neighbours_hard_limit(cluster):
+    start(cluster, "-P", "asyncio", "--at-most-once", "jobs.awaits", slots=2)
+    payment, _ = cluster.begin("awaits", "payment", time_limit=3)
+    stuck = cluster.send("hog", "hog", 600, time_limit=0.1)
+    assert [cluster.dead_letter(result).reason for result in (payment, stuck)] == ["time_limit"] * 2
 
 
 def test_a_cancel_that_comes_after_its_run_does_not_end_the_process(cluster):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support.wait import until
-from tests.worker.cluster import SHORT_LEASE
+from tests.worker.cluster import SHORT_LEASE, Cluster
 
 
 @pytest.fixture(params=["threads", "gevent", "asyncio"])
@@ -54,6 +54,23 @@ def test_a_run_that_lost_its_lease_is_cancelled(shared):
     shared.open("job")
     shared.settle()
     assert [note.worker for note in shared.notes("finish", "job")] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "database"), [("threads", "sqlite"), ("gevent", "postgres"), ("asyncio", "postgres")]
+)
+def test_on_sql_tasks_run_together_and_a_kill_costs_no_neighbour(pool, database, processes, request):
+    is_file = database == "sqlite"
+    url = f"sqlite:///{processes.directory}/jobs.db" if is_file else request.getfixturevalue("postgres_url")
+    with Cluster(processes, url) as cluster:
+        cluster.flags = ["-P", pool]
+        cluster.worker(slots=4, task_max_deliveries=1)
+        neighbours = [cluster.begin(cluster.waiting_task, key)[0] for key in "abc"]
+        assert cluster.dead_letter(cluster.send("hog", "hog", 600, time_limit=0.1)).reason == "time_limit"
+        for key, result in zip("abc", neighbours, strict=True):
+            cluster.open(key)
+            result.get(30, interval=0.05)
+        assert len(cluster.notes("finish")) == 3
 
 
 def test_an_unsupported_pool_is_refused_with_the_choices(cluster):
