@@ -40,6 +40,8 @@ class BeatOptions:
 
 def run_beat(app: Potatoq, options: BeatOptions) -> None:
     """Run until a signal stops it. The app's task modules are imported already."""
+    app.set_current()  # one of them may have created another app
+    app.set_default()
     service = Service(
         app,
         max_interval=options.max_interval,

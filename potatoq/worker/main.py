@@ -32,7 +32,7 @@ logger = logging.getLogger("celery.worker")
 def run_worker(app: Potatoq, options: WorkerOptions) -> int:
     """Run a prefork worker until a signal stops it, and return its exit code."""
     worker = Supervisor(app, options, _fork_slot)
-    startup.load_app(worker)
+    startup.load_app(worker, owns_process=True)
     conf = app.conf
     app.log.setup(
         options.loglevel,

@@ -33,13 +33,16 @@ _POLICIES = {
 }
 
 
-def load_app(worker: Supervisor) -> None:
+def load_app(worker: Supervisor, owns_process: bool = False) -> None:
     """Import the tasks and choose the queues, with Celery's start-up signals in Celery's order."""
     app, options = worker.app, worker.options
     app.conf.update(options.settings)
     app.loader.import_default_modules()
     for module in options.include:
         app.loader.import_task_module(module)
+    if owns_process:  # a task module may have created another app, whose broker shared tasks would use
+        app.set_current()
+        app.set_default()
     signals.celeryd_init.send(
         sender=worker.hostname, instance=worker, conf=app.conf, options=dict(options.flags)
     )

@@ -240,3 +240,24 @@ def test_an_app_builds_its_own_eager_run_from_the_tracer(project):
         print(good.retval, good.info, bad.info.state, type(bad.retval.exception).__name__)
     """)
     assert printed == "0.5 None FAILURE ZeroDivisionError"
+
+
+def test_an_app_that_a_task_module_creates_takes_over_neither_the_supervisor_nor_beat(project):
+    project.processes.write("late.py", "import celery; other = celery.Celery('other', broker='memory://')")
+    project.define("""
+        from celery import current_app, shared_task, signals
+
+        app.conf.imports = ["late"]
+
+        @shared_task
+        def announce(sender):
+            note("announced", sender)
+
+        signals.worker_ready.connect(lambda **_: announce.delay("worker"), weak=False)
+        signals.beat_init.connect(lambda **_: announce.delay("beat"), weak=False)
+        signals.worker_shutting_down.connect(lambda **_: note("on a thread", current_app.main), weak=False)
+    """)
+    worker = project.worker("-B")
+    assert sorted(project.wait("announced", 2)) == ["beat", "worker"]
+    assert worker.stop() == 0
+    assert project.notes("on a thread") == ["proj"]
