@@ -114,8 +114,10 @@ def _close_connections() -> None:
     from django.db import Error
 
     for connection in _connections():
-        with suppress(Error):  # it is broken already
-            connection.close()
+        # A test that runs tasks in its own thread would lose its data.
+        if not any(block._from_testcase for block in getattr(connection, "atomic_blocks", ())):
+            with suppress(Error):  # it is broken already
+                connection.close()
 
 
 def _close_broken_connections() -> None:

@@ -149,6 +149,25 @@ with transaction.atomic():
     assert in_project(processes, source) == "1 0 1\n"
 
 
+def test_tasks_that_a_test_runs_itself_keep_its_data_after_another_test_has_had_a_worker(project, processes):
+    project()
+    source = """
+from django.test import TestCase
+from potatoq.contrib.testing import ManualWorker
+from potatoq.worker.embedded import EmbeddedWorker
+with connection.schema_editor() as editor:
+    editor.create_model(Order)
+with EmbeddedWorker(proj.celery_app):
+    TestCase.setUpClass()
+Order.objects.create()
+with ManualWorker(proj.celery_app) as worker:
+    result = count_orders.delay()
+    worker.run()
+    print(result.get(), Order.objects.count())
+"""
+    assert in_project(processes, source) == "1 1\n"
+
+
 def test_an_app_without_django_connects_nothing(processes):
     source = """
         import sys

@@ -9,7 +9,7 @@ from django.db import IntegrityError, connection, connections, transaction
 from django.test import TestCase, override_settings
 
 from potatoq import chain, chord, current, group, shared_task
-from potatoq.exceptions import PublishError
+from potatoq.exceptions import ImproperlyConfigured, PublishError
 from potatoq.worker.embedded import EmbeddedWorker
 
 django.setup()
@@ -199,6 +199,12 @@ def test_a_broker_that_is_down_at_the_commit_is_reported():
         app.conf.clear()
     assert result.id in str(caught.value)
     assert (count_orders(), app.conf.broker_url) == (1, working)
+
+
+def test_without_autocommit_no_task_waits_for_a_callback_that_never_comes(monkeypatch):
+    monkeypatch.setitem(connections["other"].settings_dict, "AUTOCOMMIT", False)
+    with pytest.raises(ImproperlyConfigured, match="AUTOCOMMIT is off"), transaction.atomic(using="other"):
+        echo.delay()
 
 
 def test_eager_tasks_run_at_once_but_delay_on_commit_still_waits():

@@ -44,6 +44,13 @@ class Atomic:
     def publish(self, publisher: Publisher, messages: Sequence[Outgoing], send: Send) -> Mapping[str, str]:
         with self.joined_by(publisher.broker) as joined:
             duplicates = send() if joined else {}
+        if manual := [one.alias for one in self._connections if not one.settings_dict["AUTOCOMMIT"]]:
+            if joined:
+                return duplicates
+            raise ImproperlyConfigured(
+                f"AUTOCOMMIT is off for the database {manual[0]!r}, so Django reports no commit and the task "
+                "would never be sent. Send it after the commit, or with enqueue_on_commit=False."
+            )
         commit = _Commit(publisher, messages, None if joined else send, len(self._connections))
         for connection in self._connections:
             connection.on_commit(commit)
