@@ -110,3 +110,18 @@ with daemonized(Daemon(uid={nobody.pw_uid}, pidfile="{shared}/pid"), None, load=
         assert done.stdout == f"{(nobody.pw_uid,) * 3} {(nobody.pw_gid,) * 3} False {nobody.pw_uid}\n"
     else:
         assert "Only root can use --uid" in done.stderr
+
+
+def test_a_whole_worker_runs_as_the_user_that_it_is_given(processes):
+    nobody = pwd.getpwnam("nobody")
+    command = ("potatoq", *WORKER, "--uid", "nobody", "--pidfile", "w.pid", "--logfile", "w.log")
+    if os.geteuid() != 0:
+        assert "Only root can use --uid" in processes.run(*command, check=False).stderr
+        return
+    # It keeps root's access to files, since Python itself may be installed where `nobody` cannot read.
+    worker = processes.start("setpriv", "--securebits=+no_setuid_fixup", *command)
+    processes.run("potatoq", "-A", "proj", "call", "proj.whoami")
+    until(lambda: f"I am {nobody.pw_uid}:{nobody.pw_gid}" in read(processes.directory / "w.log"))
+    assert {process.uids() for process in worker.members()} == {(nobody.pw_uid,) * 3}
+    assert {(processes.directory / name).owner() for name in ("w.pid", "w.log")} == {"nobody"}
+    assert worker.stop() == 0
