@@ -19,6 +19,7 @@ REFUSED_NAMES = {
     "celery.contrib.migrate": "Move messages with Kombu.",
     "celery.contrib.rdb": "Call the task directly under pdb, or attach a remote debugger.",
     "celery.contrib.sphinx": "Build the docs without `potatoq run`.",
+    "celery.contrib.testing.mocks": "Run tasks with the potatoq_worker fixture.",
     "celery.events.snapshot": "Read events with app.events.Receiver.",
     "celery.security": "The auth serializer is not supported. Use TLS, and task_signing_keys for pickle.",
     "celery.worker.autoscale": "The autoscaler cannot be replaced. Use --autoscale, or pool_grow.",

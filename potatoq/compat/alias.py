@@ -35,6 +35,7 @@ SAME_MODULE = {
     "celery.schedules": "potatoq.schedules",
     "celery.signals": "potatoq.signals",
     "celery.states": "potatoq.states",
+    "celery.utils.dispatch": "potatoq.utils.dispatch",
     "celery.utils.log": "potatoq.utils.log",
     "celery.utils.nodenames": "potatoq.utils.nodenames",
     "celery.worker.control": "potatoq.worker.control",
