@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,14 +32,19 @@ class DelayedTask:
 def waiting(app: Potatoq, limit: int, reveal: bool = False, timeout: float = 1.0) -> list[DelayedTask]:
     """Return the tasks that are due soonest. A `timeout` of 0 leaves out what Celery workers hold."""
     found = in_broker(app, limit, reveal)
-    if timeout and app.broker.inspection.celerys_hold_limit():
-        found += held_by_celery(app, limit, reveal, timeout)
+    found += _not_cancelled(app.broker, held_by_celery(app, timeout, reveal), limit)
     return sorted(found, key=lambda task: task.due)[:limit]
 
 
 def in_broker(app: Potatoq, limit: int, reveal: bool = False) -> list[DelayedTask]:
     inspection = app.broker.inspection
     return [describe(app.broker, entry, reveal) for entry in inspection.delayed(inspection.queues(), limit)]
+
+
+def count_in_broker(app: Potatoq) -> int:
+    inspection = app.broker.inspection
+    by_queue = (inspection.glance(queue)[0].delayed or 0 for queue in inspection.queues())
+    return inspection.delayed_in_all() or sum(by_queue)
 
 
 def describe(broker: Broker, entry: Delayed, reveal: bool = False) -> DelayedTask:
@@ -59,11 +63,13 @@ def _whole(priority: object) -> int | None:
     return priority if isinstance(priority, int) else None
 
 
-def held_by_celery(app: Potatoq, limit: int, reveal: bool = False, timeout: float = 1.0) -> list[DelayedTask]:
-    celerys = [worker.name for worker in workers.answering(app, timeout) if not worker.is_potatoq]
-    answers = (celerys and app.control.inspect(celerys, timeout).scheduled()) or {}
-    held = [task for worker, entries in answers.items() for task in _read_schedule(worker, entries, reveal)]
-    return _not_cancelled(app.broker, sorted(held, key=lambda task: task.due), limit)
+def held_by_celery(app: Potatoq, timeout: float, reveal: bool = False) -> list[DelayedTask]:
+    """Return them soonest first, cancelled or not."""
+    if not (timeout and app.broker.inspection.celerys_hold_limit()):
+        return []
+    answers = workers.ask(app, "scheduled", timeout, held_only=True)
+    held = (task for worker, entries in answers for task in _read_schedule(worker, entries, reveal))
+    return sorted(held, key=lambda task: task.due)
 
 
 def _read_schedule(worker: str, entries: Any, reveal: bool) -> Iterator[DelayedTask]:
@@ -97,8 +103,8 @@ def among_waiting(app: Potatoq, task_ids: Sequence[str], timeout: float = 1.0) -
     inspection = app.broker.inspection
     queues = inspection.queues()
     found = {task_id for task_id in task_ids if inspection.find_delayed(queues, task_id)}
-    if timeout and not found.issuperset(task_ids) and inspection.celerys_hold_limit():
-        found.update(task.id for task in held_by_celery(app, sys.maxsize, timeout=timeout))
+    if not found.issuperset(task_ids):
+        found.update(task.id for task in held_by_celery(app, timeout))
     return [task_id for task_id in task_ids if task_id in found]
 
 

@@ -63,6 +63,19 @@ def types_of(args: Any, kwargs: Any) -> tuple[Any, Any]:
     return [_type_of(value) for value in args], {name: _type_of(value) for name, value in kwargs.items()}
 
 
+def as_call(args: Any, kwargs: Any, revealed: bool) -> str:
+    """Write what `arguments` returned as a call would be: `(str, card=int)`, or `("a", card=1)`."""
+
+    def show(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, default=str) if revealed else str(value).strip("<>")
+
+    if isinstance(args, list | tuple) and isinstance(kwargs, dict):
+        parts = [*map(show, args), *(f"{name}={show(value)}" for name, value in kwargs.items())]
+    else:  # a body that stays closed
+        parts = list(dict.fromkeys([str(args), str(kwargs)]))
+    return f"({', '.join(parts)})"
+
+
 def _arguments_in(payload: list[Any] | dict[str, Any]) -> tuple[Any, Any]:
     if isinstance(payload, dict):  # protocol 1
         return payload.get("args", []), payload.get("kwargs", {})

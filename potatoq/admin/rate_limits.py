@@ -42,14 +42,13 @@ def normalised(rate: str) -> str:
 
 
 def list_limits(app: Potatoq, timeout: float = 1.0) -> list[RateLimit]:
-    inspect = app.control.inspect(timeout=timeout)
-    registered, stored, noted = workers.ask_together(
-        partial(inspect.registered, "rate_limit"),
+    registered, stored, noted = workers.together(
+        partial(workers.ask, app, "registered", timeout, taskinfoitems=["rate_limit"]),
         app.control.rate_limits,
         partial(app.broker.state.read, _DECLARED),
     )
     enforced: dict[str, dict[str, str]] = defaultdict(dict)
-    for worker, task, rate in _reported(registered):
+    for worker, task, rate in _reported(workers.numbered(registered)):
         enforced[task][worker] = rate
 
     def declared(task: str) -> str | None:
@@ -64,7 +63,7 @@ def list_limits(app: Potatoq, timeout: float = 1.0) -> list[RateLimit]:
 
 
 def _reported(registered: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    for worker, lines in sorted(registered.items()):
+    for worker, lines in registered.items():
         for line in lines if isinstance(lines, list) else ():
             if found := _TASK_LINE.fullmatch(str(line)):
                 yield worker, found[1], found[2] or ""

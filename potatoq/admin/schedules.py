@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from difflib import get_close_matches
@@ -68,6 +69,12 @@ def _require(name: str, names: set[str], where: str) -> None:
         raise UnknownEntry(f"There is no entry {name!r} in {where}. {advice}")
 
 
+def _in_words(schedule: object) -> str:
+    """Shorten Celery's `<freq: 5.00 minutes>` and `<crontab: 0 3 * * * (m/h/dM/MY/d)>`."""
+    text = re.sub(r"^<freq: (.*?)(?:\.00)? (\w+)>$", r"every \1 \2", str(schedule))
+    return re.sub(r"^<crontab: (.*) \(m/h/dM/MY/d\)(.*)>$", r"\1\2", text)
+
+
 def _status(name: str, ledger: Ledger, scheduler: Scheduler) -> EntryStatus:
     definition = scheduler.app.conf.beat_schedule.get(name)
     try:
@@ -78,5 +85,5 @@ def _status(name: str, ledger: Ledger, scheduler: Scheduler) -> EntryStatus:
             next_run = entry.schedule.next_after(datetime.fromtimestamp(record.cursor, UTC)).timestamp()
     except (TypeError, ValueError) as error:
         return EntryStatus(name, problem=str(error))
-    task, schedule = (entry.task, str(entry.schedule)) if entry else (None, None)
+    task, schedule = (entry.task, _in_words(entry.schedule)) if entry else (None, None)
     return EntryStatus(name, task, schedule, not record.disabled, record.last_run, next_run, record.runs)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from potatoq.admin.workers import shared_names
 from potatoq.beat.ledger import ROLE_PREFIX, ROLES
 from potatoq.brokers.queue_status import QueueStatus as QueueStatus
 from potatoq.brokers.queue_status import read_queues
@@ -16,31 +16,9 @@ if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
 
 
-@dataclass(frozen=True)
-class Totals:
-    """Counts since a worker started. Celery's tell only how many tasks they have begun."""
-
-    started: int
-    failed: int | None = None
-    # Of the time that tasks waited to be claimed, which a worker measures only with --http-port.
-    waited_seconds: float | None = None
-    waited_count: int | None = None
-
-
 def queues(app: Potatoq, also: Sequence[str] = ()) -> list[QueueStatus]:
     """Describe every queue that the broker knows, and those in `also`."""
     return read_queues(app.broker, also, and_others=True)
-
-
-def totals(workers: Sequence[WorkerInfo]) -> dict[str, Totals]:
-    def read(stats: dict[str, Any]) -> Totals:
-        tally = stats.get("tally", {})
-        return Totals(
-            sum(stats.get("total", {}).values()),
-            *map(tally.get, ("failed", "waited_seconds", "waited_count")),
-        )
-
-    return {worker.name: read(worker.stats) for worker in workers}
 
 
 def beat_leaders(app: Potatoq) -> dict[str, str | None]:
@@ -50,7 +28,9 @@ def beat_leaders(app: Potatoq) -> dict[str, str | None]:
 
 
 def warnings(app: Potatoq, found: Sequence[QueueStatus], workers: Sequence[WorkerInfo]) -> Iterator[str]:
-    """Name the queues that nobody serves, and those where Celery ignores what Potatoq enforces."""
+    """Name namesakes, the queues that nobody serves, and those where Celery ignores what Potatoq enforces."""
+    for name in shared_names(workers):
+        yield f"Several workers are named {name}, so an order for one reaches all. Name each with -n."
     limited = _limited_queues(app)
     for queue in found:
         serving = [worker for worker in workers if queue.name in worker.queues]

@@ -6,27 +6,30 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
+
+from kombu.exceptions import DecodeError
 
 from potatoq import states
-from potatoq.admin import delayed, payloads
+from potatoq.admin import delayed, payloads, workers
 from potatoq.protocol.message import UnreadableMessage
 from potatoq.protocol.serialization import PICKLE
-from potatoq.protocol.tasks import timestamp
 from potatoq.utils.printable import mask_passwords
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
     from potatoq.brokers.contract import Broker
 
-# Of each queue. No broker indexes its ready messages by id.
-READY_SEARCHED = 1000
+# Of each queue. No broker indexes its ready or throttled messages by id.
+MOST_SEARCHED = 1000
 
 
 class Place(StrEnum):
     RUNNING = "running"
     RESERVED = "reserved"
     READY = "ready"
+    THROTTLED = "throttled"
     DELAYED = "delayed"
     FAILED = "failed"
 
@@ -63,7 +66,7 @@ def locate(app: Potatoq, task_id: str, timeout: float = 1.0) -> Whereabouts:
     """
     broker = app.broker
     names = broker.inspection.queues()
-    sightings = [*_delayed(broker, names, task_id), *_ready(broker, names, task_id)]
+    sightings = [*_delayed(broker, names, task_id), *_in_line(broker, names, task_id)]
     if timeout and not sightings:
         sightings += _at_workers(app, task_id, timeout)
     unsearched = [] if sightings else list(_unsearched(broker, names))
@@ -79,37 +82,42 @@ def _delayed(broker: Broker, queues: list[str], task_id: str) -> Iterator[Sighti
             yield Sighting(Place.DELAYED, task.task, task.queue, task.due)
 
 
-def _ready(broker: Broker, queues: list[str], task_id: str) -> Iterator[Sighting]:
+def _in_line(broker: Broker, queues: list[str], task_id: str) -> Iterator[Sighting]:
+    inspection = broker.inspection
     for queue in queues:
-        for position, raw in enumerate(broker.inspection.ready(queue, READY_SEARCHED), 1):
-            with suppress(UnreadableMessage):
-                if (message := broker.decode(raw)).task_id == task_id:
-                    yield Sighting(Place.READY, payloads.task_name(message), queue, position=position)
+        for _, task in _matches(broker, inspection.throttled(queue, MOST_SEARCHED), task_id):
+            yield Sighting(Place.THROTTLED, task, queue)
+        for position, task in _matches(broker, inspection.ready(queue, MOST_SEARCHED), task_id):
+            yield Sighting(Place.READY, task, queue, position=position)
+
+
+def _matches(broker: Broker, messages: list[bytes], task_id: str) -> Iterator[tuple[int, str]]:
+    for position, raw in enumerate(messages, 1):
+        with suppress(UnreadableMessage):
+            if (message := broker.decode(raw)).task_id == task_id:
+                yield position, payloads.task_name(message)
 
 
 def _at_workers(app: Potatoq, task_id: str, timeout: float) -> Iterator[Sighting]:
-    for worker, answer in (app.control.inspect(timeout=timeout).query_task(task_id) or {}).items():
+    # Only the second answer says when a task that Celery holds is due.
+    answers, held = workers.together(
+        partial(workers.ask, app, "query_task", timeout, ids=[task_id]),
+        partial(delayed.held_by_celery, app, timeout),
+    )
+    if task := next((task for task in held if task.id == task_id), None):
+        yield Sighting(Place.DELAYED, task.task, task.queue, task.due or None, task.held_by)
+        return
+    for worker, answer in answers:
         phase, request = answer.get(task_id) or ("scheduled", {})
         if phase != "scheduled":
-            yield _held(worker, Place.RUNNING if phase == "active" else Place.RESERVED, request)
-            return
-    # Only this answer says when a task that Celery holds is due.
-    if app.broker.inspection.celerys_hold_limit():
-        for worker, entries in (app.control.inspect(timeout=timeout).scheduled(safe=True) or {}).items():
-            for entry in entries if isinstance(entries, list) else ():
-                if entry["request"]["id"] == task_id:
-                    due = timestamp("eta", entry["eta"]) if entry.get("eta") else None
-                    yield _held(worker, Place.DELAYED, entry["request"] | {"time_start": due})
-
-
-def _held(worker: str, place: Place, request: dict[str, Any]) -> Sighting:
-    queue = (request.get("delivery_info") or {}).get("routing_key") or ""
-    return Sighting(place, str(request.get("type")), queue, request.get("time_start"), worker)
+            place = Place.RUNNING if phase == "active" else Place.RESERVED
+            queue = (request.get("delivery_info") or {}).get("routing_key") or ""
+            yield Sighting(place, str(request.get("type")), queue, request.get("time_start"), worker)
 
 
 def _failed(broker: Broker, task_id: str) -> Iterator[Sighting]:
     for letter in broker.dead_letters.find(task_id):
-        error = mask_passwords(f"{letter.reason}: {letter.error}")
+        error = mask_passwords(f"{letter.reason}: {letter.error}".removeprefix("failed: "))
         yield Sighting(
             Place.FAILED, letter.task, letter.queue, letter.failed_at, letter.worker, None, error, letter.id
         )
@@ -119,17 +127,20 @@ def _state(app: Potatoq, task_id: str) -> str | None:
     backend = app.backend
     if not backend.enabled or backend.content_type == PICKLE:
         return None
-    state: str = backend.get_state(task_id)
+    try:
+        state: str = backend.get_state(task_id)
+    except DecodeError:  # without the app, its serializer is a guess
+        return None
     return None if state in (states.PENDING, states.UNKNOWN) else state
 
 
 def _unsearched(broker: Broker, queues: list[str]) -> Iterator[str]:
     for queue in queues:
         depth, _ = broker.inspection.glance(queue)
-        listed = READY_SEARCHED if depth.running is not None else 0  # RabbitMQ shows no ready message
+        listed = MOST_SEARCHED if depth.running is not None else 0  # RabbitMQ shows no message
         if depth.ready > listed:
             yield f"{depth.ready - listed:,} of the ready messages of {queue!r}"
-        if depth.throttled:
-            yield f"the {depth.throttled:,} messages of {queue!r} that wait for a limit"
+        if depth.throttled and depth.throttled > listed:
+            yield f"{depth.throttled - listed:,} of the throttled messages of {queue!r}"
         if depth.delayed is None:
             yield f"the delayed messages of {queue!r}"

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from potatoq.app.control import flatten_reply
 from potatoq.utils.printable import mask_passwords
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
+
+# Not a dict by name: beside Celery's worker on one host, ours has the same name by default.
+Answers = list[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,11 @@ class WorkerInfo:
     def processed(self) -> int:
         """Both kinds count a task as it starts."""
         return sum(self.stats.get("total", {}).values())
+
+    @property
+    def failed(self) -> int:
+        """Celery's workers do not say."""
+        return int(self.stats.get("tally", {}).get("failed", 0))
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class WorkerCard:
     active: list[ActiveTask] | None
     reserved: int | None
     scheduled: int | None
+    shares_name: bool  # with another worker, which then gets its orders too
 
 
 @dataclass(frozen=True)
@@ -65,69 +75,97 @@ class Replies:
     silent: list[str]
 
 
-def ask_together(*questions: Callable[[], Any]) -> list[Any]:
-    """Ask at the same time, since each question can take the whole timeout. No answer is {}."""
+def ask(
+    app: Potatoq, command: str, timeout: float, among: Sequence[str] = (), /, **arguments: Any
+) -> Answers:
+    """Ask every worker, or only those `among`, whose last answer ends the wait."""
+    return _listed(
+        app.control.broadcast(command, arguments, list(among) or None, reply=True, timeout=timeout)
+    )
+
+
+def _listed(replies: list[dict[str, Any]]) -> Answers:
+    return sorted((answer for reply in replies for answer in reply.items()), key=lambda answer: answer[0])
+
+
+def together(*questions: Callable[[], Any]) -> list[Any]:
+    """Ask at the same time, since each question can take the whole timeout."""
     with ThreadPoolExecutor(len(questions)) as threads:
-        return [asked.result() or {} for asked in [threads.submit(question) for question in questions]]
+        return [asked.result() for asked in [threads.submit(question) for question in questions]]
+
+
+def numbered(answers: Answers) -> dict[str, Any]:
+    """Key answers by worker, where the second of a name is "name (2)"."""
+    seen: Counter[str] = Counter()
+    keyed = {}
+    for name, answer in answers:
+        seen[name] += 1
+        keyed[name if seen[name] == 1 else f"{name} ({seen[name]})"] = answer
+    return keyed
 
 
 def answering(app: Potatoq, timeout: float = 1.0) -> list[WorkerInfo]:
     """A worker that is shutting down, busy in a solo pool or without remote control may not answer."""
-
-    def ask(command: str) -> list[tuple[str, Any]]:
-        # Not by name: beside Celery's worker on one host, ours has the same name by default.
-        replies = app.control.broadcast(command, reply=True, timeout=timeout)
-        return sorted((answer for reply in replies for answer in reply.items()), key=lambda one: one[0])
-
-    stats, queues = ask_together(partial(ask, "stats"), partial(ask, "active_queues"))
-    return [_describe(name, answer, _consumed_by(name, queues)) for name, answer in stats]
-
-
-def _consumed_by(name: str, answers: list[tuple[str, Any]]) -> list[Any]:
-    """Namesakes cannot be told apart, so each is taken to consume the queues of all."""
-    lists = (answer for who, answer in answers if who == name and isinstance(answer, list))
-    return list({queue["name"]: queue for queues in lists for queue in queues}.values())
+    stats, consumed = together(
+        partial(ask, app, "stats", timeout), partial(ask, app, "active_queues", timeout)
+    )
+    found = [
+        WorkerInfo(name, True, tuple(answer["queues"]), answer)
+        if str(answer.get("pool", {}).get("implementation")).startswith("potatoq")
+        else WorkerInfo(name, False, _celerys_queues(name, stats, consumed), answer)
+        for name, answer in stats
+    ]
+    return sorted(found, key=lambda worker: (worker.name, worker.kind, worker.stats.get("pid", 0)))
 
 
-def is_potatoq(stats: dict[str, Any]) -> bool:
-    return str(stats.get("pool", {}).get("implementation")).startswith("potatoq")
+def _celerys_queues(name: str, stats: Answers, consumed: Answers) -> tuple[str, ...]:
+    """Ours name their queues in `stats`. Celery's of one name are each taken to consume all the rest."""
+    lists = [[queue["name"] for queue in answer] for answer in _lists_from(name, consumed)]
+    for who, answer in stats:
+        if who == name and answer.get("queues") in lists:
+            lists.remove(answer["queues"])
+    return tuple(dict.fromkeys(chain(*lists)))
 
 
-def _describe(name: str, stats: dict[str, Any], queues: Any) -> WorkerInfo:
-    names = tuple(queue["name"] for queue in queues) if isinstance(queues, list) else ()
-    return WorkerInfo(name, is_potatoq(stats), names, stats)
+def _lists_from(name: str, answers: Answers) -> list[list[Any]]:
+    """Leave out refusals, which are dicts."""
+    return [answer for who, answer in answers if who == name and isinstance(answer, list)]
+
+
+def shared_names(found: Sequence[WorkerInfo]) -> list[str]:
+    return [name for name, count in Counter(worker.name for worker in found).items() if count > 1]
 
 
 def cards(app: Potatoq, timeout: float = 1.0) -> list[WorkerCard]:
     if not (found := answering(app, timeout)):
         return []
-    everyone = app.control.inspect([worker.name for worker in found], timeout)
-    # A Potatoq worker holds no delayed task: it would answer with those that wait in the broker.
-    holders = [worker.name for worker in found if not worker.is_potatoq]
-    active, reserved, scheduled = ask_together(
-        partial(everyone.active, safe=True),
-        partial(everyone.reserved, safe=True),
-        partial(app.control.inspect(holders, timeout).scheduled, safe=True) if holders else dict,
+    names, shared = [worker.name for worker in found], shared_names(found)
+    held = together(
+        *(
+            partial(ask, app, command, timeout, names, safe=True, held_only=True)
+            for command in ("active", "reserved", "scheduled")
+        )
     )
-    return [_card(each, *(said.get(each.name) for said in (active, reserved, scheduled))) for each in found]
+    return [_card(one, one.name in shared, *(_lists_from(one.name, each) for each in held)) for one in found]
 
 
-def _card(worker: WorkerInfo, active: Any, reserved: Any, scheduled: Any) -> WorkerCard:
-    pool = worker.stats.get("pool", {})
+def _card(worker: WorkerInfo, shares_name: bool, active: Any, reserved: Any, scheduled: Any) -> WorkerCard:
+    pool, pool_name = worker.stats.get("pool", {}), _pool_name(worker)
+    pids = (worker.stats.get("pid"), *pool.get("processes", ()))
+    running = [each for each in chain(*active) if not shares_name or each.get("worker_pid") in pids]
     return WorkerCard(
         name=worker.name,
         kind=worker.kind,
         pid=worker.stats.get("pid"),
         uptime=worker.stats.get("uptime"),
-        pool=_pool_name(worker),
-        concurrency=len(pool["processes"])
-        if _pool_name(worker) == "prefork"
-        else pool.get("max-concurrency"),
+        pool=pool_name,
+        concurrency=len(pool["processes"]) if pool_name == "prefork" else pool.get("max-concurrency"),
         processed=worker.processed,
         queues=worker.queues,
-        active=list(map(_active_task, active)) if isinstance(active, list) else None,
-        reserved=_length(reserved),
-        scheduled=0 if worker.is_potatoq else _length(scheduled),
+        active=list(map(_active_task, running)) if active else None,
+        reserved=_count(reserved, shares_name),
+        scheduled=0 if worker.is_potatoq else _count(scheduled, shares_name),
+        shares_name=shares_name,
     )
 
 
@@ -144,22 +182,22 @@ def _active_task(request: dict[str, Any]) -> ActiveTask:
     return ActiveTask(str(request.get("id")), str(request.get("name")), request.get("time_start"))
 
 
-def _length(answer: Any) -> int | None:
-    return len(answer) if isinstance(answer, list) else None
+def _count(lists: list[list[Any]], shares_name: bool) -> int | None:
+    """A task that has not started does not say which of several namesakes holds it."""
+    return None if not lists or (shares_name and any(lists)) else len(lists[0])
 
 
 def order(app: Potatoq, names: Sequence[str], command: str, timeout: float, **arguments: Any) -> Replies:
     """Give a remote-control command to these workers."""
-    return sort_replies(
-        app.control.broadcast(command, arguments, list(names), reply=True, timeout=timeout), names
-    )
+    replies = app.control.broadcast(command, arguments, list(names), reply=True, timeout=timeout)
+    return sort_replies(replies, names)
 
 
 def sort_replies(replies: list[dict[str, Any]], expected: Sequence[str]) -> Replies:
-    answers = flatten_reply(replies)
+    answers = numbered(_listed(replies))
     refused = {
         name: mask_passwords(str(answer["error"]))
-        for name, answer in sorted(answers.items())
+        for name, answer in answers.items()
         if isinstance(answer, dict) and "error" in answer
     }
     return Replies(sorted(answers.keys() - refused), refused, sorted(set(expected) - answers.keys()))

@@ -36,7 +36,7 @@ def call(cli: Invocation, /, name: str, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("task_id")
+@click.argument("task_id", metavar="ID")
 @click.option("-t", "--task", metavar="NAME", help="Use this task's own backend.")
 @click.option("--traceback", is_flag=True, help="Print a failure's traceback, without waiting.")
 @click.option("--timeout", type=SECONDS, help="Wait no longer than this.")
@@ -60,6 +60,8 @@ def result(cli: Invocation, task_id: str, task: str | None, traceback: bool, tim
         raise click.ClickException(str(error)) from None
     if not handle.successful():
         raise click.ClickException(f"The task ended in {handle.state}: {value!r}. --traceback shows more.")
+    if cli.names_a_broker:
+        cli.record("result.reveal", task_id)
     cli.echo(value)
 
 

@@ -1,10 +1,10 @@
-"""`potatoq status`, `inspect` and `control`. Probes read their output and exit codes, which are Celery's."""
+"""`potatoq inspect` and `control`. Probes read their output and exit codes, which are Celery's."""
 
 from __future__ import annotations
 
 import json
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -12,8 +12,8 @@ import click
 from potatoq.app.control import flatten_reply
 from potatoq.cli.group import EXIT_UNAVAILABLE
 from potatoq.cli.invocation import Invocation
-from potatoq.cli.output import counted
-from potatoq.cli.params import NAMES, SECONDS
+from potatoq.cli.output import counted, json_option
+from potatoq.cli.params import NAMES, SECONDS, stacked
 from potatoq.utils.printable import inert
 from potatoq.worker.control.panel import Panel, Usage
 
@@ -30,38 +30,29 @@ class NoReply(click.ClickException):
         super().__init__(f"No nodes replied within time constraint{note}\n{advice}")
 
 
-def _remote_options(command: Callable[..., None]) -> Callable[..., None]:
-    options: list[Callable[..., Any]] = [
-        click.option("-t", "--timeout", type=SECONDS, default=1.0, help="Seconds to wait for a reply."),
-        click.option("-d", "--destination", type=NAMES, help="Ask only these workers."),
-        click.option("-j", "--json", "as_json", is_flag=True, help="Print JSON."),
-        click.pass_obj,
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+remote_options = stacked(
+    click.option("-t", "--timeout", type=SECONDS, default=1.0, help="Seconds to wait for a reply."),
+    click.option("-d", "--destination", type=NAMES, help="Ask only these workers."),
+    json_option,
+    click.pass_obj,
+)
+_command_arguments = stacked(
+    click.argument("name", required=False, metavar="COMMAND"),
+    click.argument("words", nargs=-1, metavar="[ARGUMENT]..."),
+    click.option("--list", "listing", is_flag=True, help="List the commands."),
+)
 
 
-def _command_arguments(command: Callable[..., None]) -> Callable[..., None]:
-    command = click.option("--list", "listing", is_flag=True, help="List the commands.")(command)
-    command = click.argument("words", nargs=-1, metavar="[ARGUMENT]...")(command)
-    return click.argument("name", required=False, metavar="COMMAND")(command)
-
-
-@click.command()
-@_remote_options
-def status(invocation: Invocation, timeout: float, destination: list[str] | None, as_json: bool) -> None:
-    """List the workers that answer."""
-    show = None if as_json else lambda reply: _show(invocation, reply, with_body=False)
-    replies = invocation.app.control.ping(destination or None, timeout, callback=show)
-    _finish_inspection(invocation, replies, as_json)
+def ping(cli: Invocation, timeout: float, destination: list[str], as_json: bool) -> None:
+    show = None if as_json else lambda reply: _show(cli, reply, with_body=False)
+    _finish_inspection(cli, cli.app.control.ping(destination, timeout, callback=show), as_json)
 
 
 @click.command()
 @_command_arguments
-@_remote_options
+@remote_options
 def inspect(
-    invocation: Invocation,
+    cli: Invocation,
     name: str | None,
     words: Sequence[str],
     listing: bool,
@@ -71,22 +62,22 @@ def inspect(
 ) -> None:
     """Ask running workers a question, such as ping, active or stats."""
     if listing:
-        return _list_commands(invocation, "inspect")
-    arguments = _read_arguments(invocation, "inspect", name, words)
+        return _list_commands(cli, "inspect")
+    arguments = _read_arguments(cli, "inspect", name, words)
     if name in _SHOW_ARGUMENTS:
-        invocation.record("worker.reveal", destination or "every worker", str(name))
-    show = None if as_json else lambda reply: _show(invocation, reply)
-    replies = invocation.app.control.broadcast(
+        cli.record("worker.reveal", destination or "every worker", str(name))
+    show = None if as_json else lambda reply: _show(cli, reply)
+    replies = cli.app.control.broadcast(
         str(name), arguments, destination or None, reply=True, timeout=timeout, callback=show
     )
-    return _finish_inspection(invocation, replies, as_json)
+    return _finish_inspection(cli, replies, as_json)
 
 
 @click.command()
 @_command_arguments
-@_remote_options
+@remote_options
 def control(
-    invocation: Invocation,
+    cli: Invocation,
     name: str | None,
     words: Sequence[str],
     listing: bool,
@@ -96,16 +87,19 @@ def control(
 ) -> None:
     """Give running workers an order, such as revoke, rate_limit or shutdown."""
     if listing:
-        return _list_commands(invocation, "control")
-    arguments = _read_arguments(invocation, "control", name, words)
-    show = None if as_json else lambda reply: _show(invocation, reply)
+        return _list_commands(cli, "control")
+    arguments = _read_arguments(cli, "control", name, words)
+    show = None if as_json else lambda reply: _show(cli, reply)
     options = {"destination": destination or None, "reply": True, "timeout": timeout, "callback": show}
-    client = invocation.app.control
+    client = cli.app.control
     stored = name in ("revoke", "terminate", "revoke_by_stamped_headers") or (
         name == "rate_limit" and not destination
     )
     named = ", ".join(f"{key}={arguments[key]}" for key in _AUDITED if key in arguments)
-    invocation.record(f"worker.{name}", destination or "every worker", named)
+    if stored and name == "rate_limit":  # as the dashboard records it
+        cli.record("rate_limit.set", arguments["task_name"], str(arguments["rate_limit"]))
+    else:
+        cli.record(f"worker.{name}", destination or "every worker", named)
     try:
         if stored:
             replies = getattr(client, str(name))(**arguments, **options)
@@ -126,9 +120,9 @@ def _commands(kind: str) -> dict[str, Usage]:
     return {name: usage for name, usage in sorted(Panel.meta.items()) if usage.type == kind and usage.visible}
 
 
-def _list_commands(invocation: Invocation, kind: str) -> None:
-    if invocation.given_app:
-        _ = invocation.app_with_tasks  # whose modules may register commands
+def _list_commands(cli: Invocation, kind: str) -> None:
+    if cli.given_app:
+        _ = cli.app_with_tasks  # whose modules may register commands
     rows = [
         (f"{name} {usage.signature or ''}".strip(), usage.help or "")
         for name, usage in _commands(kind).items()
@@ -136,14 +130,12 @@ def _list_commands(invocation: Invocation, kind: str) -> None:
     formatter = click.HelpFormatter()
     with formatter.section(f"{kind.capitalize()} Commands"):
         formatter.write_dl(rows)
-    invocation.echo(formatter.getvalue().rstrip())
+    cli.echo(formatter.getvalue().rstrip())
 
 
-def _read_arguments(
-    invocation: Invocation, kind: str, name: str | None, words: Sequence[str]
-) -> dict[str, Any]:
+def _read_arguments(cli: Invocation, kind: str, name: str | None, words: Sequence[str]) -> dict[str, Any]:
     if name and name not in _commands(kind):
-        _ = invocation.app_with_tasks  # whose modules may register it
+        _ = cli.app_with_tasks  # whose modules may register it
     if (usage := _commands(kind).get(name or "")) is None:
         problem = f"Command {name} not recognized" if name else "No command is given"
         raise click.UsageError(f"{problem}. Available {kind} commands: {', '.join(_commands(kind))}")
@@ -159,18 +151,18 @@ def _read_arguments(
     return arguments | ({usage.variadic: list(words[len(named) :])} if usage.variadic else {})
 
 
-def _finish_inspection(invocation: Invocation, replies: list[dict[str, Any]], as_json: bool) -> None:
+def _finish_inspection(cli: Invocation, replies: list[dict[str, Any]], as_json: bool) -> None:
     if not replies:
         raise NoReply
     answers = flatten_reply(replies)
     if as_json:
         click.echo(json.dumps(answers, default=str))
-    elif not invocation.quiet:
-        invocation.echo(f"\n{counted(len(answers), 'node')} online.")
+    elif not cli.quiet:
+        cli.echo(f"\n{counted(len(answers), 'node')} online.")
 
 
-def _show(invocation: Invocation, reply: dict[str, Any], with_body: bool = True) -> None:
-    arrow = "" if invocation.quiet else "-> "
+def _show(cli: Invocation, reply: dict[str, Any], with_body: bool = True) -> None:
+    arrow = "" if cli.quiet else "-> "
     for node, answer in reply.items():
         failed = isinstance(answer, dict) and "error" in answer
         verdict = (
@@ -178,7 +170,7 @@ def _show(invocation: Invocation, reply: dict[str, Any], with_body: bool = True)
         )
         click.echo(f"{arrow} {click.style(inert(f'{node}: '), fg='cyan', bold=True)}{verdict}")
         if with_body:
-            invocation.echo(textwrap.indent(_as_text(answer), "    "))
+            cli.echo(textwrap.indent(_as_text(answer), "    "))
 
 
 def _as_text(answer: Any) -> str:

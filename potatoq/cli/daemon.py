@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from potatoq.cli.params import PATH_PATTERN, Parsed
+from potatoq.cli.params import PATH_PATTERN, Parsed, stacked
 from potatoq.cli.pidfile import holding_pidfile
 from potatoq.utils.dispatch import Signal
 from potatoq.utils.nodenames import default_nodename, node_format
@@ -61,9 +61,7 @@ def daemon_options(command: Callable[..., Any]) -> Callable[..., Any]:
         daemon = Daemon(**{field.name: flags.pop(field.name) for field in fields(Daemon)})
         return command(*args, daemon=daemon, **flags)
 
-    for option in reversed(_OPTIONS):
-        gather = option(gather)
-    return gather
+    return stacked(*_OPTIONS)(gather)
 
 
 @contextmanager

@@ -5,14 +5,15 @@ from __future__ import annotations
 import logging
 import os
 import socket
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import click
 
-from potatoq.cli.failed import result_backend
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.params import SECONDS
+from potatoq.exceptions import OperationalError
 
 if TYPE_CHECKING:
     from potatoq.dashboard.users import Role
@@ -50,7 +51,9 @@ def _serve(cli: Invocation, host: str, port: int, users_file: str | None, timeou
 
     access = Access([] if users_file is None else read_users(users_file), os.environ.get(_SECRET_VARIABLE))
     app = cli.app_with_tasks
-    result_backend(cli)  # settles where results are
+    cli.guess_backend()
+    with suppress(OperationalError):  # the pages report it
+        cli.guess_schedule()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     with _listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"

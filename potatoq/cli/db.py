@@ -48,3 +48,5 @@ def upgrade(cli: Invocation, results: bool) -> None:
     """Create the tables, or bring them up to this release. It is safe to repeat."""
     version = versions.installed_version(_database(cli, results))  # connecting migrates
     cli.echo(f"The schema is at version {version}.")
+    if cli.names_a_broker:  # afterwards, since the trail may be in one of these tables
+        cli.record("db.upgrade", "results" if results else "broker", f"version {version}")

@@ -1,6 +1,5 @@
 """`potatoq delayed`."""
 
-import json
 import time
 from dataclasses import asdict
 
@@ -8,6 +7,7 @@ import click
 
 from potatoq.admin import delayed as admin
 from potatoq.admin.delayed import DelayedTask
+from potatoq.admin.payloads import as_call
 from potatoq.brokers.contract import Capability
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import (
@@ -16,13 +16,13 @@ from potatoq.cli.output import (
     json_option,
     print_json,
     print_table,
+    shortened,
     timeout_option,
     timestamp,
 )
 from potatoq.utils.printable import inert
 
 MOST_LISTED = 10_000
-_ARGUMENTS_WIDTH = 60
 _NO_INDEX = "This broker cannot show the tasks that it delays. Set state_url to keep an index of them."
 _ids_argument = click.argument("ids", nargs=-1, required=True, metavar="ID...")
 
@@ -55,7 +55,7 @@ def list_tasks(cli: Invocation, limit: int, reveal: bool, timeout: float, as_jso
         print_json([asdict(task) for task in shown])
     elif shown:
         headings = ["ID", "DUE AT", "IN", "TASK", "QUEUE", "HELD BY", "ARGUMENTS"]
-        print_table(headings, (_row(task, whole=reveal) for task in shown))
+        print_table(headings, (_row(task, reveal) for task in shown))
     else:
         cli.echo("No delayed tasks.")
     if len(found) > limit:
@@ -64,15 +64,18 @@ def list_tasks(cli: Invocation, limit: int, reveal: bool, timeout: float, as_jso
         cli.echo(_NO_INDEX, err=True)
 
 
-def _row(task: DelayedTask, whole: bool) -> list[str]:
-    arguments = " ".join(
-        json.dumps(each, ensure_ascii=False, default=str) for each in (task.args, task.kwargs)
-    )
-    if not whole and len(arguments) > _ARGUMENTS_WIDTH:
-        arguments = arguments[: _ARGUMENTS_WIDTH - 3] + "..."
+def _row(task: DelayedTask, reveal: bool) -> list[str]:
+    call = as_call(task.args, task.kwargs, reveal)
     left = task.due - time.time()
     due = [timestamp(task.due), duration(left) if left > 0 else "due"]
-    return [task.id, *due, task.task, task.queue, task.held_by or "broker", arguments]
+    return [
+        task.id,
+        *due,
+        task.task,
+        task.queue,
+        task.held_by or "broker",
+        call if reveal else shortened(call),
+    ]
 
 
 @delayed.command()

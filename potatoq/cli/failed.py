@@ -13,8 +13,6 @@ import click
 
 from potatoq.admin import failed as admin
 from potatoq.admin.failed import Selection
-from potatoq.backends import BACKEND_ALIASES
-from potatoq.backends.base import Backend
 from potatoq.brokers.contract import Broker
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import (
@@ -24,14 +22,14 @@ from potatoq.cli.output import (
     json_option,
     print_json,
     print_table,
+    shortened,
     timestamp,
     with_progress,
 )
-from potatoq.cli.params import DURATION
+from potatoq.cli.params import DURATION, stacked
 from potatoq.utils.printable import inert
 from potatoq.worker.outcomes import Reason
 
-_ERROR_COLUMN_WIDTH = 60
 _FILTERS = {
     "task": click.option("--task", metavar="GLOB", help="Only tasks with such a name, as in 'billing.*'."),
     "reason": click.option("--reason", type=click.Choice([str(r) for r in Reason]), help="Only this reason."),
@@ -50,9 +48,7 @@ def _selecting(command: Callable[..., None]) -> Callable[..., None]:
         selection = Selection(ids, **{name: flags.pop(name) for name in _FILTERS})
         command(*args, selection=selection, **flags)
 
-    for option in reversed(_FILTERS.values()):
-        gather = option(gather)
-    return gather
+    return stacked(*_FILTERS.values())(gather)
 
 
 @click.group()
@@ -84,18 +80,8 @@ def list_letters(cli: Invocation, selection: Selection, limit: int, as_json: boo
 
 
 def _row(letter: dict[str, Any]) -> list[str]:
-    error = letter["error"]
-    if len(error) > _ERROR_COLUMN_WIDTH:
-        error = error[: _ERROR_COLUMN_WIDTH - 3] + "..."
-    identifier = letter["task_id"] or letter["id"]
-    return [
-        identifier,
-        timestamp(letter["failed_at"]),
-        letter["task"] or "-",
-        letter["queue"],
-        letter["reason"],
-        error,
-    ]
+    what = letter["task"] or "-", letter["queue"], letter["reason"], shortened(letter["error"])
+    return [letter["task_id"] or letter["id"], timestamp(letter["failed_at"]), *what]
 
 
 @failed.command()
@@ -127,7 +113,8 @@ def _page(letter: dict[str, Any]) -> str:
         if value not in (None, "")
     ]
     # Indented, so that no line of an error's text can pass for one of ours.
-    return "\n".join(lines + [f"  {line}" for line in traceback.rstrip("\n").split("\n") if traceback])
+    indented = [f"  {line}" for line in traceback.rstrip("\n").split("\n")]
+    return "\n".join([*lines, "", *indented] if traceback else lines)
 
 
 def _as_text(value: object) -> str:
@@ -149,8 +136,10 @@ def retry(cli: Invocation, selection: Selection, everything: bool, force: bool, 
     broker = cli.app.broker
     letters = _choose(broker, selection, everything, force, "Run {} again?")
     cli.record("failed.retry", list(letters.values()))
+    if cli.guess_backend():
+        cli.echo("Results outside the broker's store are cleared only with -A or --result-backend.", err=True)
     watch = partial(with_progress, label="Replaying", quiet=cli.quiet)
-    outcome = admin.replay_all(broker, result_backend(cli), list(letters), watch)
+    outcome = admin.replay_all(broker, cli.app.backend, list(letters), watch)
     for letter_id, problem in outcome.refused.items():
         cli.echo(inert(f"Cannot replay {letter_id}: {problem}"), err=True)
     if as_json:
@@ -159,18 +148,6 @@ def retry(cli: Invocation, selection: Selection, everything: bool, force: bool, 
         cli.echo(f"Replayed {counted(outcome.replayed, 'task')}.")
     if outcome.refused:
         raise click.exceptions.Exit(1)
-
-
-def result_backend(cli: Invocation) -> Backend:
-    """Return where stale results are. With only a broker's URL, the broker's own store is the best guess."""
-    app = cli.app
-    if cli.given_app is None and not app.conf.result_backend:
-        url = app.broker.config.url
-        if url.partition("://")[0] in BACKEND_ALIASES:
-            app.conf["result_backend"] = url
-        cli.echo("Results outside the broker's store are cleared only with -A or --result-backend.", err=True)
-    backend: Backend = app.backend
-    return backend
 
 
 @failed.command()
@@ -184,7 +161,7 @@ def purge(cli: Invocation, selection: Selection, everything: bool, force: bool, 
     """Delete failed tasks for good."""
     broker = cli.app.broker
     letters = _choose(broker, selection, everything, force, "Delete {} for good?")
-    cli.record("failed.delete", list(letters.values()))
+    cli.record("failed.purge", list(letters.values()))
     deleted = admin.delete(broker, list(letters))
     if as_json:
         print_json({"deleted": deleted})

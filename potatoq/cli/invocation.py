@@ -63,6 +63,34 @@ class Invocation:
             raise import_failure("the app's task modules", error) from error
         return app
 
+    @property
+    def names_a_broker(self) -> bool:
+        """False when only a result backend is named, so that there is no audit trail to write to."""
+        return bool(self.given_app or self.app.conf.broker_url)
+
+    def guess_backend(self) -> bool:
+        """With only a broker's URL, look for results in the broker's own store. Return whether that is so."""
+        from potatoq.backends import BACKEND_ALIASES
+
+        if self.given_app is not None or self.app.conf.result_backend:
+            return False
+        url = self.app.broker.config.url
+        if url.partition("://")[0] in BACKEND_ALIASES:
+            self.app.conf["result_backend"] = url
+        return True
+
+    def guess_schedule(self) -> list[str]:
+        """With only a broker's URL, take the one schedule that it knows. If it knows several, return them."""
+        from potatoq.admin.status import beat_leaders
+
+        conf = self.app.conf
+        if self.given_app is not None or conf.beat_namespace or conf.beat_schedule:
+            return []
+        known = list(beat_leaders(self.app))
+        if len(known) == 1:
+            conf["beat_namespace"] = known.pop()
+        return known
+
     def record(self, action: str, target: str | Sequence[str], detail: str = "") -> None:
         """Write to the audit trail, in the name of whoever runs the command."""
         from potatoq.admin import audit

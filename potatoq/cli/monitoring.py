@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from potatoq.cli.params import PATH_PATTERN, Parsed
+from potatoq.cli.params import PATH_PATTERN, Parsed, stacked
 from potatoq.worker.health import Monitoring
 
 
@@ -39,6 +39,4 @@ def monitoring_options(command: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         return command(*args, monitoring=Monitoring(health_file, http_port, log_format == "json"), **flags)
 
-    for option in reversed(_OPTIONS):
-        gather = option(gather)
-    return gather
+    return stacked(*_OPTIONS)(gather)

@@ -13,8 +13,9 @@ from potatoq.utils.printable import inert
 
 T = TypeVar("T")
 _LONG_JOB = 100
+_WIDEST_CELL = 60
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_option = click.option("-j", "--json", "as_json", is_flag=True, help="Print JSON.")
 force_option = click.option("-f", "--force", is_flag=True, help="Do not ask first.")
 timeout_option = click.option(
     "-t", "--timeout", type=SECONDS, default=1.0, help="Seconds to wait for workers. 0 asks none."
@@ -27,6 +28,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     for line in lines:
         text = "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
         click.echo(click.style(text, bold=True) if line is lines[0] else text)
+
+
+def shortened(cell: str) -> str:
+    return cell if len(cell) <= _WIDEST_CELL else cell[: _WIDEST_CELL - 3] + "..."
 
 
 def print_json(value: object) -> None:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable
 from datetime import datetime
+from functools import reduce
 from typing import Any
 
 import click
@@ -28,6 +29,11 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
             return self._parse(value)
         except (ValueError, LookupError, RecursionError):
             self.fail(f"{'it' if self._secret else repr(value)} is not {self._expected}.", param, ctx)
+
+
+def stacked(*decorators: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make one decorator of several options, in the order in which --help lists them."""
+    return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
 def split_names(text: str) -> list[str]:

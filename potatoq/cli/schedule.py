@@ -9,6 +9,7 @@ from dataclasses import asdict
 import click
 
 from potatoq.admin import schedules
+from potatoq.app.base import Potatoq
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import json_option, print_json, print_table, timestamp
 
@@ -18,12 +19,20 @@ def schedule() -> None:
     """List and steer periodic tasks."""
 
 
+def _app(cli: Invocation) -> Potatoq:
+    if several := cli.guess_schedule():
+        raise click.UsageError(
+            f"The broker has several schedules: {', '.join(several)}. Name an app with -A."
+        )
+    return cli.app_with_tasks
+
+
 @schedule.command("list")
 @json_option
 @click.pass_obj
 def list_(cli: Invocation, /, as_json: bool) -> None:
     """Show each entry with its last and next run."""
-    app = cli.app_with_tasks
+    app = _app(cli)
     entries, leader = schedules.list_entries(app), schedules.leader(app)
     if as_json:
         print_json({"leader": leader, "entries": [asdict(entry) for entry in entries]})
@@ -48,7 +57,7 @@ def _row(entry: schedules.EntryStatus) -> list[object]:
 def disable(cli: Invocation, /, name: str) -> None:
     """Stop sending an entry, on every beat, until it is enabled."""
     with _explained(name):
-        schedules.set_enabled(cli.app_with_tasks, name, False)
+        schedules.set_enabled(_app(cli), name, False)
     cli.record("schedule.disable", name)
     cli.echo(f"Disabled {name!r}.")
 
@@ -59,7 +68,7 @@ def disable(cli: Invocation, /, name: str) -> None:
 def enable(cli: Invocation, /, name: str) -> None:
     """Send an entry again, from its next due time."""
     with _explained(name):
-        schedules.set_enabled(cli.app_with_tasks, name, True)
+        schedules.set_enabled(_app(cli), name, True)
     cli.record("schedule.enable", name)
     cli.echo(f"Enabled {name!r}.")
 

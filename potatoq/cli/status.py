@@ -5,21 +5,19 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import click
 
 from potatoq.admin import status as admin
-from potatoq.admin import workers as worker_admin
 from potatoq.admin.status import QueueStatus
-from potatoq.app.control import flatten_reply
+from potatoq.admin.workers import answering, ask, together
 from potatoq.cli import control
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import counted, duration, print_json, print_table, timestamp
-from potatoq.cli.params import NAMES, SECONDS
 from potatoq.exceptions import BrokerUnavailable
 from potatoq.utils.printable import inert, mask_passwords
 
@@ -38,10 +36,7 @@ class _Report:
 
 @click.command()
 @click.option("-w", "--watch", is_flag=True, allow_from_autoenv=False, help="Repeat until interrupted.")
-@click.option("-t", "--timeout", type=SECONDS, default=1.0, help="Seconds to wait for a reply.")
-@click.option("-d", "--destination", type=NAMES, help="Only ping these workers.")
-@click.option("-j", "--json", "as_json", is_flag=True, help="Print JSON.")
-@click.pass_obj
+@control.remote_options
 def status(
     cli: Invocation, watch: bool, timeout: float, destination: list[str] | None, as_json: bool
 ) -> None:
@@ -52,9 +47,7 @@ def status(
     if destination and watch:
         raise click.UsageError("--watch shows the whole cluster. Leave out -d.")
     if destination:
-        click.get_current_context().invoke(
-            control.status, timeout=timeout, destination=destination, as_json=as_json
-        )
+        control.ping(cli, timeout, destination, as_json)
     elif watch:
         _watch(cli, timeout, as_json)
     else:
@@ -99,18 +92,14 @@ def _print_frame(cli: Invocation, report: _Report | str, now: float, as_json: bo
 
 def _read(cli: Invocation, timeout: float) -> _Report:
     app = cli.app
-    with ThreadPoolExecutor() as threads:
-        # A beat, or a worker with a broken command, answers only this.
-        pinged = threads.submit(app.control.ping, timeout=timeout)
-        workers = worker_admin.answering(app, timeout)
+    # A beat, or a worker with a broken command, answers only the ping.
+    pinged, workers = together(partial(ask, app, "ping", timeout), partial(answering, app, timeout))
     queues = admin.queues(app, also=[name for worker in workers for name in worker.queues])
     if cli.given_app and not all(worker.is_potatoq for worker in workers):
-        _ = cli.app_with_tasks  # whose limits Celery would ignore
-    described = {each.name: {"kind": each.kind, "queues": each.queues} for each in workers}
-    nodes = [
-        {"name": name, **described.get(name, {"kind": None, "queues": ()})}
-        for name in sorted({*flatten_reply(pinged.result()), *described})
-    ]
+        app = cli.app_with_tasks  # whose limits Celery would ignore
+    nodes = [{"name": each.name, "kind": each.kind, "queues": each.queues} for each in workers]
+    others = {name for name, _ in pinged} - {each.name for each in workers}
+    nodes += ({"name": name, "kind": None, "queues": ()} for name in sorted(others))
     warnings = list(admin.warnings(app, queues, workers))
     return _Report(queues, nodes, admin.beat_leaders(app), warnings, app.broker.inspection.delayed_in_all())
 

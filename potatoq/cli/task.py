@@ -20,17 +20,18 @@ def task(cli: Invocation, task_id: str, timeout: float, as_json: bool) -> None:
     """Say where one task is. It fails if the task is not found."""
     if not task_id.strip():
         raise click.UsageError("The ID is empty. Give the id that `.delay()` returned.")
+    is_guess = cli.guess_backend()
     found = locate(cli.app, task_id.strip(), timeout)
     if as_json:
         print_json(asdict(found))
     else:
-        for line in _lines(found, has_backend=cli.app.backend.enabled):
+        for line in _lines(found, is_guess):
             cli.echo(inert(line))
     if not found.is_known:
         raise click.exceptions.Exit(1)
 
 
-def _lines(found: Whereabouts, has_backend: bool) -> Iterator[str]:
+def _lines(found: Whereabouts, is_guess: bool) -> Iterator[str]:
     for sighting in found.sightings:
         yield f"{sighting.task or 'The task'} {_where(sighting)}"
     if found.revoked:
@@ -38,9 +39,9 @@ def _lines(found: Whereabouts, has_backend: bool) -> Iterator[str]:
     if found.state:
         yield f"Its stored state is {found.state}."
     if not found.is_known:
-        yield f"No task has the id {found.id!r}. One that succeeds without a result leaves no trace."
-        if not has_backend:
-            yield "No result backend was asked. Add -A or --result-backend."
+        yield f"There is no trace of {found.id!r}. A task that succeeds without a result leaves none."
+        if is_guess:
+            yield "For results outside the broker's store, add -A or --result-backend."
         yield from (f"Not searched: {place}." for place in found.unsearched)
 
 
@@ -49,6 +50,8 @@ def _where(seen: Sighting) -> str:
     match seen.place:
         case Place.READY:
             return f"is ready, at place {seen.position:,} in the queue {seen.queue}."
+        case Place.THROTTLED:
+            return f"waits for a rate or concurrency limit, in the queue {seen.queue}."
         case Place.DELAYED:
             holder = f"the memory of {seen.worker}" if seen.worker else "the broker"
             return f"is delayed until {at}, in {holder}, for the queue {seen.queue}."

@@ -109,9 +109,9 @@ def retry_failed(visit: Operator, which: shapes.Failures) -> Json:
     return Json(failed.replay_all(visit.app.broker, visit.app.backend, _choose(visit, "failed.retry", which)))
 
 
-@router.post("/failed/delete", response_model=dict[str, int])
-def delete_failed(visit: Operator, which: shapes.Failures) -> Json:
-    return Json({"deleted": failed.delete(visit.app.broker, _choose(visit, "failed.delete", which))})
+@router.post("/failed/purge", response_model=dict[str, int])
+def purge_failed(visit: Operator, which: shapes.Failures) -> Json:
+    return Json({"deleted": failed.delete(visit.app.broker, _choose(visit, "failed.purge", which))})
 
 
 @router.post("/failed/reveal", response_model=list[dict[str, Any]])

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from potatoq.admin import failed, status, workers
+from potatoq.admin import status, workers
 from potatoq.app.base import Potatoq
 from potatoq.exceptions import ImproperlyConfigured, OperationalError
 
@@ -31,7 +31,7 @@ class History:
     def __init__(self, app: Potatoq, timeout: float) -> None:
         self._app, self._timeout = app, timeout
         self._samples: deque[Sample] = deque(maxlen=_KEPT)
-        self._previous: tuple[float, dict[str, workers.WorkerInfo]] | None = None
+        self._previous: tuple[float, list[workers.WorkerInfo]] | None = None
         self._started, self._stopping = threading.Lock(), threading.Event()
 
     def start(self) -> None:
@@ -48,7 +48,7 @@ class History:
     def latest_workers(self) -> list[workers.WorkerInfo] | None:
         """Return who answered for the latest sample, so that a page need not wait for them again."""
         previous = self._previous
-        return list(previous[1].values()) if previous else None
+        return previous[1] if previous else None
 
     def _run(self) -> None:
         while not self._stopping.is_set():
@@ -66,7 +66,7 @@ class History:
             self._previous = None
 
     def _measure(self) -> Sample:
-        found = {worker.name: worker for worker in workers.answering(self._app, self._timeout)}
+        found = workers.answering(self._app, self._timeout)
         queues, now = status.queues(self._app), time.time()
         depth = sum(queue.ready for queue in queues)
         wait = max((q.oldest_age for q in queues if q.oldest_age is not None), default=None if depth else 0)
@@ -74,13 +74,21 @@ class History:
         if previous is None:
             return Sample(now, depth, wait)
         seconds = now - previous[0]
-        started = sum(_started_since(previous[1].get(name), each, seconds) for name, each in found.items())
-        failures = sum(1 for _ in failed.select(self._app.broker, failed.Selection(newer_than=seconds)))
-        return Sample(now, depth, wait, started * 60 / seconds, failures * 60 / seconds)
+        started, failed = (_growth(count, previous[1], found, seconds) for count in ("processed", "failed"))
+        return Sample(now, depth, wait, started * 60 / seconds, failed * 60 / seconds)
 
 
-def _started_since(before: workers.WorkerInfo | None, worker: workers.WorkerInfo, seconds: float) -> int:
-    if before and before.stats.get("pid") == worker.stats.get("pid") and before.processed <= worker.processed:
-        return worker.processed - before.processed
-    # An old worker that missed one question must not show its whole life's work as a spike.
-    return worker.processed if worker.stats.get("uptime", seconds + 1) <= seconds else 0
+def _growth(
+    count: str, before: list[workers.WorkerInfo], after: list[workers.WorkerInfo], seconds: float
+) -> int:
+    earlier = {(worker.name, worker.stats.get("pid")): getattr(worker, count) for worker in before}
+    total = 0
+    for worker in after:
+        then = earlier.get((worker.name, worker.stats.get("pid")))
+        if worker.stats.get("uptime", seconds) < seconds - 1:  # it is new, or has restarted
+            then = 0
+        if (
+            then is not None
+        ):  # an old worker that missed one question must not show its life's work as a spike
+            total += max(getattr(worker, count) - then, 0)
+    return total

@@ -46,7 +46,7 @@ def list_delayed(visit: Viewer, page: Annotated[shapes.Page, Query()]) -> Json:
     return Json(
         {
             "tasks": [shapes.with_call_as_text(task, revealed=False) for task in found],
-            "in_broker": sum(queue.delayed or 0 for queue in status.queues(visit.app)),
+            "in_broker": delayed.count_in_broker(visit.app),
             "now": queues.clock(visit.app.broker),
         }
     )

@@ -1,13 +1,12 @@
 """The bodies of requests and answers, where admin/ has no type for them."""
 
 import glob
-import json
 from dataclasses import asdict
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from potatoq.admin import delayed, failed, rate_limits, schedules, status
+from potatoq.admin import delayed, failed, payloads, rate_limits, schedules, status
 from potatoq.dashboard.history import Sample
 
 MOST_ROWS = 1000
@@ -109,12 +108,4 @@ def with_call_as_text(facts: dict[str, Any] | delayed.DelayedTask, revealed: boo
     facts = dict(facts) if isinstance(facts, dict) else asdict(facts)
     args, kwargs = facts.pop("args", []), facts.pop("kwargs", {})
     facts.pop("headers", None)
-
-    def show(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False, default=str) if revealed else str(value).strip("<>")
-
-    if isinstance(args, list | tuple) and isinstance(kwargs, dict):
-        parts = [*map(show, args), *(f"{name}={show(value)}" for name, value in kwargs.items())]
-    else:  # a body that stays closed
-        parts = list(dict.fromkeys([str(args), str(kwargs)]))
-    return {**facts, "arguments": f"({', '.join(parts)})"}
+    return {**facts, "arguments": payloads.as_call(args, kwargs, revealed)}

@@ -89,10 +89,8 @@ class _Handler(BaseHTTPRequestHandler):
             word = vitals.readiness()
         else:
             return HTTPStatus.NOT_FOUND, b"Ask for /healthz, /readyz or /metrics.\n"
-        return HTTPStatus.OK if word in (
-            "live",
-            READY,
-        ) else HTTPStatus.SERVICE_UNAVAILABLE, f"{word}\n".encode()
+        status = HTTPStatus.OK if word in ("live", READY) else HTTPStatus.SERVICE_UNAVAILABLE
+        return status, f"{word}\n".encode()
 
     def log_message(self, format: str, *args: Any) -> None:
         """Probes would fill the log."""

@@ -51,12 +51,15 @@ def test_an_entry_of_a_later_format_is_kept_but_not_read(app):
         ("purge -f -Q mail", 0, "queue.purge", "mail"),
         ("failed show t1 --reveal", 0, "failed.reveal", "t1"),
         ("failed retry t1", 0, "failed.retry", "t1"),
-        ("failed purge --all -f", 0, "failed.delete", "t1"),
+        ("failed purge --all -f", 0, "failed.purge", "t1"),
         ("schedule disable nightly", 0, "schedule.disable", "nightly"),
         ("schedule enable nightly", 0, "schedule.enable", "nightly"),
         ("schedule run nightly", 0, "schedule.run", "nightly"),
         ('call shop.charge --args ["hunter2"]', 0, "task.send", ""),
         ("control -t 0 -d w@test pool_grow 2", 69, "worker.pool_grow", "w@test"),
+        ("control -t 0 rate_limit shop.charge 5/m", 69, "rate_limit.set", "shop.charge"),
+        ("result done", 0, "result.reveal", "done"),
+        ("db upgrade", 0, "db.upgrade", "broker"),
         ("inspect -t 0 active", 69, "worker.reveal", "every worker"),
     ],
 )
@@ -64,6 +67,7 @@ def test_an_entry_of_a_later_format_is_kept_but_not_read(app):
 def test_a_command_that_changes_or_reveals_is_recorded(app, command, exit_code, action, target):
     app.conf.beat_schedule = {"nightly": {"task": "shop.charge", "schedule": 60, "args": ["hunter2"]}}
     bury(app, task_id="t1")
+    app.backend.store_result("done", "hunter2", "SUCCESS")
 
     invoke(app, *command.split(), exit_code=exit_code)
 

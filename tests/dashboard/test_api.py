@@ -98,9 +98,9 @@ def test_a_change_from_another_site_is_refused(client, app, headers):
     [
         ("rate-limits/set", {"name": "shop.charge", "rate": "-1/s"}, 422, "is not a rate"),
         ("rate-limits/set", {"name": "shop.typo", "rate": "1/s"}, 404, "Check its spelling"),
-        ("failed/delete", {}, 422, "either ids or matching"),
-        ("failed/delete", {"ids": []}, 422, "at least 1"),
-        ("failed/delete", {"matching": {"tsak": "shop.charge"}}, 422, "tsak"),
+        ("failed/purge", {}, 422, "either ids or matching"),
+        ("failed/purge", {"ids": []}, 422, "at least 1"),
+        ("failed/purge", {"matching": {"tsak": "shop.charge"}}, 422, "tsak"),
         ("delayed/cancel", {"ids": ["x"] * 1001}, 422, "at most 1000"),
         ("queues/pause", {"name": "x" * 2**20}, 413, "1 MiB"),
         ("sign-in", {"password": PASSWORD}, 422, "name: Field required"),
@@ -190,7 +190,7 @@ def test_any_text_survives_and_a_name_is_never_a_pattern(client, app):
     assert letter["error"] == "\ud800 redis://:**@host"
     assert client.post("/api/failed/reveal", json={"ids": [letter["id"]]}).json()[0]["arguments"] == "(NaN)"
     later = bury(app, task="shop.*", age=-60)
-    client.post("/api/failed/delete", json={"matching": {"task": "shop.*"}, "until": listing["now"] + 1})
+    client.post("/api/failed/purge", json={"matching": {"task": "shop.*"}, "until": listing["now"] + 1})
 
     assert {each.id for each in app.broker.dead_letters.scan()} == {kept.id, later.id}
 

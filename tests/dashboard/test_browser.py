@@ -4,10 +4,11 @@ import re
 from urllib.parse import urlsplit
 
 import pytest
+from argon2 import PasswordHasher, profiles
 from playwright.sync_api import expect, sync_playwright
 
 from potatoq.admin import audit, delayed, failed, queues
-from potatoq.dashboard import User, hash_password
+from potatoq.dashboard import User
 from potatoq.protocol.ids import new_id
 from tests.dashboard.cluster import OURS, PASSWORD, PATIENCE, THEIRS, Cluster
 from tests.support.chromium import Chromium
@@ -18,6 +19,11 @@ from tests.support.wait import until
 PAGES = ["Overview", "Workers", "Rate limits", "Delayed", "Failed", "Schedules", "Task", "Audit"]
 MARKUP = "<img src=x onerror=alert(1)>"
 DAY = 86400
+# A page that looked a moment too early would otherwise wait 5 or 10 s for its next look.
+HURRY = """{
+  const later = setTimeout;
+  window.setTimeout = (act, ms) => later(act, [5000, 10000].includes(ms) && !window.unhurried ? 500 : ms);
+}"""
 
 pytestmark = pytest.mark.timeout(300)
 expect.set_options(timeout=PATIENCE * 1000)
@@ -37,7 +43,7 @@ def cluster(redis_server, tmp_path_factory):
     with Processes(tmp_path_factory.mktemp("dashboard")) as processes:
         cluster = Cluster(processes, url)
         cluster.start_workers()
-        hashed = hash_password(PASSWORD)
+        hashed = PasswordHasher.from_parameters(profiles.CHEAPEST).hash(PASSWORD)
         processes.write("users.toml", "\n".join(User(r, r, hashed).as_toml() for r in ("viewer", "operator")))
         cluster.url = cluster.start_dashboard("--users", "users.toml")
         with cluster.app:
@@ -48,7 +54,8 @@ def cluster(redis_server, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def context(browser):
-    context = browser.new_context(viewport={"width": 1400, "height": 1200})
+    context = browser.new_context(viewport={"width": 1400, "height": 900})
+    context.add_init_script(HURRY)
     context.set_default_timeout(PATIENCE * 1000)
     return context
 
@@ -287,6 +294,7 @@ def test_a_schedule_is_disabled_enabled_and_run(page, visit, cluster):
     visit("schedules")
     entry = row(page, "nightly report")
 
+    expect(entry.locator("[data-label=Schedule]")).to_have_text("every 1 day")
     press(page, "Disable nightly report")
     expect(entry).to_contain_text("Disabled")
     press(page, "Enable nightly report")
@@ -340,6 +348,7 @@ def test_a_viewer_on_a_phone_sees_every_page_and_no_control(page, visit, cluster
 
 
 def test_a_page_asks_only_while_it_is_visible(page, visit):
+    page.add_init_script("window.unhurried = true")
     page.clock.install()
     visit("schedules")
     expect(page.locator(".age")).to_contain_text("Updated")

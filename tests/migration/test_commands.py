@@ -1,6 +1,7 @@
 import time
 
 from potatoq import Potatoq
+from potatoq.admin import audit
 from potatoq.admin.migration import QueueState, Stage, next_step, survey
 from potatoq.brokers.inspection import QueueDepth
 from tests.support.commands import invoke
@@ -26,6 +27,9 @@ def test_rescue_takes_young_messages_only_with_force_and_only_from_dead_workers(
     assert "Put back 1 message" in invoke(shop.app, "migrate", "rescue", "--force").output
     assert "Put back 0 messages" in invoke(shop.app, "migrate", "rescue", "--force").output
     assert (redis_client.llen("celery"), redis_client.hlen("unacked")) == (1, 0)
+    assert {(entry.action, entry.target) for entry in audit.entries(shop.app)} == {
+        ("migrate.rescue", "celery")
+    }
 
 
 def test_two_kinds_of_worker_with_one_name_do_not_hide_each_other(shop):
@@ -50,7 +54,11 @@ def test_rollback_returns_delayed_tasks_as_they_came_and_warns_of_what_celery_la
     for expected in ("would return 2", "3600 s. 1 delayed tasks", "1 dead letters", "1 stored revokes"):
         assert expected in rehearsal
     assert redis_client.llen("celery") == 0
+    assert audit.entries(shop.app) == []
     assert "returned 2 messages" in invoke(shop.app, "migrate", "rollback").output
+    assert [(entry.action, entry.target) for entry in audit.entries(shop.app)] == [
+        ("migrate.rollback", "celery")
+    ]
     assert "returned 0 messages" in invoke(shop.app, "migrate", "rollback").output
     assert set(redis_client.lrange("celery", 0, -1)) == sent
 

@@ -12,9 +12,10 @@ from contextlib import suppress
 import pytest
 
 from potatoq import Potatoq
-from potatoq.admin import audit, delayed, queues, status
+from potatoq.admin import audit, delayed, queues, rate_limits, status, workers
+from potatoq.beat.ledger import ROLES, Ledger, Record, space
 from potatoq.brokers.sql import inspection
-from potatoq.brokers.values import DeadLetter, Outgoing, Route, Settlement
+from potatoq.brokers.values import DeadLetter, Outgoing, RateGate, Route, Settlement
 from potatoq.cli.output import duration
 from potatoq.protocol.message import SENT_HEADER, Message
 from tests.operations.site import HOSTILE, HOUR, SPELT_OUT
@@ -115,8 +116,41 @@ def test_a_task_is_found_in_the_broker(app):
 
     assert where("waits") == f"{SPELT_OUT} is ready, at place 2 in the queue q.\n"
     assert where(" sleeps\r").startswith("later is delayed until 2099-01-01T")
-    assert where("broken").endswith(f"(failed: {SPELT_OUT}). See `potatoq failed show of-broken`.\n")
-    assert "No task has the id 'typo'" in where("typo", exit_code=1)
+    assert where("broken").endswith(f"({SPELT_OUT}). See `potatoq failed show of-broken`.\n")
+    assert "no trace of 'typo'" in where("typo", exit_code=1)
+
+
+def test_a_task_is_found_while_it_waits_for_a_limit(app):
+    for task_id in ("passes", "waits"):
+        app.send_task("mail", task_id=task_id)
+        lane, delivery = claim(app, task_id)
+        lane.admit(delivery, app.broker.decode(delivery.raw), [RateGate("mail", 1 / HOUR)])
+        lane.close()
+    assert invoke(app, "task", "waits", *NO_WAIT).stdout.startswith("mail waits for a rate")
+
+
+@pytest.mark.parametrize("app", ["redis", "sqlite"], indirect=True)
+def test_a_url_alone_finds_the_result_and_the_schedule(app, processes):
+    def run(*command):
+        return processes.run("potatoq", "-b", app.broker.config.url, *command, check=False)
+
+    app.backend.store_result("done", 1, "SUCCESS")
+    ledger = Ledger(app)
+    ledger.commit([ledger.change("nightly", Record(0, runs=7))])
+    app.broker.state.write(ROLES, space(app), "{}")
+    app.broker.state.lead(space(app), "web1:1:a", HOUR)
+
+    assert run("task", "done", *NO_WAIT).stdout == "Its stored state is SUCCESS.\n"
+    assert re.search(r"nightly .* 7 .*\n\nThe beat web1:1:a leads", run("schedule", "list").stdout)
+    app.broker.state.write(ROLES, "beat:other", "{}")
+    assert "several schedules: other, shop:q" in run("schedule", "disable", "nightly").stderr
+
+
+@pytest.mark.parametrize("app", ["redis"], indirect=True)
+def test_a_result_in_another_format_stays_closed(app, redis_client, tmp_path):
+    redis_client.set("celery-task-meta-t1", pickle.dumps(Trap(tmp_path / "sprung")))
+    assert "no trace" in invoke(app, "task", "t1", *NO_WAIT, exit_code=1).stdout
+    assert not (tmp_path / "sprung").exists()
 
 
 def test_delayed_tasks_are_listed_run_and_cancelled_with_an_audit_entry(app):
@@ -125,7 +159,7 @@ def test_delayed_tasks_are_listed_run_and_cancelled_with_an_audit_entry(app):
     app.send_task("second", task_id="b", countdown=2 * HOUR)
     listing = invoke(app, "-C", "delayed", "list", "--limit", "2", *NO_WAIT)
     _, first, second = listing.stdout.splitlines()
-    assert SPELT_OUT in first and '["<str>"]' in first and second.startswith("b ")
+    assert SPELT_OUT in first and first.endswith("=int)") and second.startswith("b ")
     assert not re.search("hunter2|[\x1b\u202e]", listing.stdout) and "the soonest 2" in listing.stderr
     assert "hunter2" in invoke(app, "delayed", "list", "--reveal", *NO_WAIT).stdout
 
@@ -192,10 +226,36 @@ def test_a_cluster_that_is_part_celery(site):
     said(r"is delayed until 20.* in the memory of old@test", "task", kept.id)
     assert "cannot start early" in invoke(site.app, "delayed", "run", kept.id, exit_code=1).stderr
     said("Cancelled 1 task", "delayed", "cancel", dropped.id)
-    said(rf'^ID[^\n]*\n{kept.id}[^\n]* old@test +\["<str>"\] {{}}\n$', "delayed", "list")
+    said(rf"^ID[^\n]*\n{kept.id}[^\n]* old@test +\(str\)\n$", "delayed", "list")
     site.file("gate").touch()
     running.get(timeout=60)
     assert "Its stored state is SUCCESS." in invoke(site.app, "task", running.id, *NO_WAIT).stdout
+
+
+def test_two_kinds_of_worker_with_one_name_are_told_apart(site):
+    site.start("celery", "worker", "-P", "threads", "-Q", "old", "-n", "twin@test", "--without-mingle")
+    site.start("potatoq", "worker", "-c", "1", "-Q", "celery", "-n", "twin@test")
+    running = site.hold("gate")
+    held = site.send("echo", queue="old", countdown=HOUR)
+    parked = site.send("echo", countdown=2 * HOUR)
+
+    def cards():
+        found = workers.cards(site.app, 0.3)
+        return [
+            (card.kind, card.queues, [task.id for task in card.active or ()], card.shares_name)
+            for card in found
+        ]
+
+    def holders():
+        return [(task.id, task.held_by) for task in delayed.waiting(site.app, 9, timeout=0.3)]
+
+    until(
+        lambda: cards() == [("Celery", ("old",), [], True), ("Potatoq", ("celery",), [running.id], True)], 60
+    )
+    until(lambda: holders() == [(held.id, "twin@test"), (parked.id, None)], 60)
+    until(lambda: any(len(limit.enforced) == 2 for limit in rate_limits.list_limits(site.app, 0.3)), 60)
+    report = invoke(site.app, "status", "-t", "2")
+    assert "2 nodes online" in report.stdout and "Several workers are named twin@test" in report.stderr
 
 
 def test_watch_needs_no_app_and_goes_on_through_an_outage(site, redis_proxy):
@@ -217,6 +277,8 @@ def test_rabbitmq_says_what_it_cannot_show(rabbitmq_url):
             r"\nq +1 +\? +\? +0 +0 +\?\n", invoke(app, "-C", "status", *NO_WAIT, exit_code=69).stdout
         )
         assert "Not searched: 1 of the ready" in invoke(app, "task", "hidden", *NO_WAIT, exit_code=1).stdout
+        app.send_task("t", countdown=HOUR)
+        until(lambda: delayed.count_in_broker(app) == 1)
         assert "Set state_url" in invoke(app, "delayed", "list", *NO_WAIT).stderr
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from potatoq.admin import status, workers
+from potatoq.admin import workers
 from potatoq.worker import tally
 from tests.operations.site import HOSTILE, HOUR, SPELT_OUT, Site
 from tests.support.processes import Processes
@@ -78,8 +78,8 @@ def test_depth_is_given_for_the_workers_own_queues(worked):
 
 def test_stats_give_running_totals(worked):
     site, _ = worked
-    (totals,) = until(lambda: status.totals(workers.answering(site.app, 0.3))).values()
-    assert (totals.started, totals.failed, totals.waited_count) == (15, 4, 14)
+    (worker,) = until(lambda: workers.answering(site.app, 0.3))
+    assert (worker.processed, worker.failed, worker.stats["tally"]["waited_count"]) == (15, 4, 14)
 
 
 def test_every_line_of_a_json_log_is_an_object(worked):

@@ -1,5 +1,4 @@
 import { h, svg } from "./dom.js";
-import { duration } from "./format.js";
 
 const WIDTH = 300;
 const HEIGHT = 70;
@@ -27,7 +26,7 @@ export function chart(samples, { title, field, unit, show, tone }) {
   });
 
   const value = h("span.figure", show(samples.at(-1)?.[field]));
-  const summary = span ? `Peak ${show(peak)} in ${duration(span)}` : "Collecting samples…";
+  const summary = span ? `Last ${Math.ceil(span / 60)} min: peak ${show(peak)}` : "Collecting samples…";
   const caption = h("div.small", summary);
   const onpointermove = ({ offsetX, currentTarget }) => {
     const at = start + (offsetX / currentTarget.clientWidth) * span;

@@ -52,8 +52,10 @@ def reserved(state: State, safe: bool = False, **_: Any) -> Any:
 
 
 @inspect_command(alias="dump_schedule")
-def scheduled(state: State, safe: bool = False, **_: Any) -> Any:
+def scheduled(state: State, safe: bool = False, held_only: bool = False, **_: Any) -> Any:
     """List the delayed tasks that are due soonest."""
+    if held_only:  # the asker reads the broker itself, and this worker holds none
+        return []
     return [
         {
             "eta": fields.get("eta") or datetime.fromtimestamp(due, UTC).isoformat(),
@@ -143,6 +145,7 @@ def stats(state: State, **_: Any) -> Any:
     answer = {
         "total": dict(pool.runs_by_task()),
         "tally": pool.tallies.summary(),
+        "queues": [name for crew in worker.crews for name in list(crew.queues)],
         "pid": worker.pid,
         "clock": str(state.app.clock.value),
         "uptime": round(time.monotonic() - worker.started_at),

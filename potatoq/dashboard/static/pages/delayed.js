@@ -58,7 +58,9 @@ function list({ tasks, in_broker, skew }, view) {
   ]);
   const showMore = () => ((state.limit += 100), view.refresh());
   const more = tasks.length === state.limit && state.limit < MOST_ROWS && button("Show more", showMore);
-  const count = h("span.small", `Showing ${number(tasks.length)}. The broker has ${number(in_broker)}.`);
+  const held = tasks.filter((task) => task.held_by).length;
+  const ofCelery = held > 0 && `, and ${number(held)} from Celery's workers`;
+  const count = h("span.small", `Showing ${number(tasks.length - held)} of ${number(in_broker)} in the broker`, ofCelery, ".");
   return [view.isOperator && toolbar(view), rows, h("div.row", count, more)];
 }
 
@@ -73,7 +75,7 @@ export default {
   },
   draw(answer, view) {
     if (answer.tasks.length) return list(answer, view);
-    if (answer.in_broker) return empty(`${counted(answer.in_broker, "task")} in the broker`, "This broker can count them, but not list them.");
+    if (answer.in_broker) return empty(`${counted(answer.in_broker, "task")} in the broker`, "To list them, set ", h("code", "state_url"), ".");
     return empty("Nothing is delayed", "A task with a countdown or an ETA waits here, and so does a retry.");
   },
 };

@@ -22,7 +22,7 @@ function confirmRetry(which, count, view) {
 
 function confirmDelete(which, count, view) {
   const submit = async () => {
-    const { deleted } = await view.change("failed/delete", which);
+    const { deleted } = await view.change("failed/purge", which);
     toast("good", `Deleted ${counted(deleted, "failed task")}.`);
   };
   const body = h("p", "Their messages and tracebacks go with them. There is no undo.");
@@ -52,7 +52,7 @@ export async function showLetter(id, view) {
 function groupTable(groups) {
   return table("Failures by task and error", groups, [
     ["Task", (group) => h("a.strong", { href: link("failed", filterOf(group)) }, group.task || "unreadable")],
-    ["Error", (group) => h("span.code", group.error_type || "–")],
+    ["Error", (group) => h("span.code.word", group.error_type || "–")],
     ["Reason", (group) => badge(words(group.reason), group.reason === "failed" ? "bad" : "warn")],
     ["Queue", (group) => group.queue],
     ["Count", (group) => h("span.strong", number(group.count)), "number"],
@@ -97,7 +97,7 @@ function draw(answer, view) {
   const letters = answer.matching ? letterTable(answer.letters, view) : empty("Nothing matches", "These failures have been retried or deleted.");
   const showMore = () => ((state.limit += 50), view.refresh());
   return [
-    !filters.length && groupTable(answer.groups),
+    !filters.length && groupTable(answer.groups.slice(0, state.limit)),
     h("div.row", h("h2", "Newest"), heading, h("span.grow"), view.isOperator && answer.matching > 0 && toolbar(answer, view)),
     letters,
     h(

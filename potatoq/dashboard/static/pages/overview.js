@@ -8,14 +8,14 @@ const CHARTS = [
   { title: "Depth", field: "depth", unit: "ready", show: number, tone: "blue" },
   { title: "Throughput", field: "throughput", unit: "started / min", show: number, tone: "good" },
   { title: "Failures", field: "failures", unit: "failed / min", show: number, tone: "bad" },
-  { title: "Wait", field: "wait", unit: "oldest ready", show: duration, tone: "warn" },
+  { title: "Wait", field: "wait", unit: "oldest", show: duration, tone: "warn" },
 ];
 
 function headline({ workers, queues }) {
   if (!workers) return notice("plain", "Asking the workers…");
   const kinds = Object.entries(workers).map(([kind, count]) => counted(count, `${kind} worker`));
   if (!kinds.length) return notice("warn", "No worker answers. ", h("a", { href: "#workers" }, "Why not?"));
-  const totals = ["running", "ready", "delayed", "failed"].map((name) => `${number(sum(queues, name))} ${name}`);
+  const totals = ["running", "ready", "delayed", "throttled", "failed"].map((name) => `${number(sum(queues, name))} ${name}`);
   return notice("good", h("strong", `${kinds.join(" and ")} online.`), ` ${totals.join(", ")}.`);
 }
 

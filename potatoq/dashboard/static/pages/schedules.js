@@ -29,8 +29,8 @@ export default {
             ? notice("good", `The beat ${leader} leads.`)
             : notice("warn", "No Potatoq beat is running. ", h("code", "potatoq beat"), " starts one."),
           table("Schedules", entries, [
-            ["Entry", (entry) => twoLines(entry.name, entry.task ?? "not in this app's beat_schedule")],
-            ["Schedule", (entry) => h("span.code", entry.schedule ?? "–")],
+            ["Entry", (entry) => twoLines(entry.name, entry.task ?? "not in beat_schedule")],
+            ["Schedule", (entry) => h("span.code.word", entry.schedule ?? "–")],
             ["Last run", (entry) => moment(entry.last_run)],
             ["Next run", (entry) => moment(entry.next_run)],
             ["Runs", (entry) => number(entry.runs), "number"],

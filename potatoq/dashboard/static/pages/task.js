@@ -4,7 +4,7 @@ import { moment, number } from "../format.js";
 import { badge, button, empty, facts, link, notice } from "../widgets.js";
 import { showLetter } from "./failed.js";
 
-const TONES = { running: "good", SUCCESS: "good", failed: "bad", FAILURE: "bad", REVOKED: "warn" };
+const TONES = { running: "good", SUCCESS: "good", throttled: "warn", failed: "bad", FAILURE: "bad", REVOKED: "warn" };
 const TIME_NAMES = { running: "Started", delayed: "Due", failed: "Failed" };
 
 function sighting({ place, task, queue, at, worker, position, error, letter_id }, view) {
@@ -26,7 +26,7 @@ function draw(found, view) {
     revoked && notice("warn", "This task is revoked, so no Potatoq worker will start it."),
     sightings.map((each) => sighting(each, view)),
     !isKnown && empty("No trace of this task", "It may have finished without storing a result. Check the id, too."),
-    unsearched.length > 0 && h("p.small", `Not searched: ${unsearched.join("; ")}.`),
+    !isKnown && unsearched.length > 0 && h("p.small", `Not searched: ${unsearched.join("; ")}.`),
   ];
 }
 

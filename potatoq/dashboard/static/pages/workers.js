@@ -1,11 +1,15 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { duration, moment, number } from "../format.js";
-import { badge, button, dialog, empty, facts, field, reportReplies, taskLink } from "../widgets.js";
+import { badge, button, dialog, empty, facts, field, notice, reportReplies, taskLink } from "../widgets.js";
 
 const MOST_ACTIVE_SHOWN = 8;
 
-function orders({ name, kind }, view) {
+const namesake = ({ shares_name }) =>
+  shares_name && notice("warn", "Another worker has this name, so an order reaches both. Name each with ", h("code", "-n"), ".");
+
+function orders(worker, view) {
+  const { name, kind } = worker;
   const order = async (title, path, more, aboutSilence) =>
     reportReplies(title, await view.change(`workers/${path}`, { name, ...more }), aboutSilence);
   const aboutSilence = kind === "Celery" ? "Celery workers never confirm a shutdown." : null;
@@ -19,7 +23,7 @@ function orders({ name, kind }, view) {
         submit: ({ queue }) => order(`Consume ${queue.trim()}`, "add-queue", { queue: queue.trim() }),
       }),
     shutDown: () =>
-      dialog(`Shut down ${name}?`, h("p", "It takes no new tasks, and exits as on SIGTERM. systemd or Kubernetes may start it again."), {
+      dialog(`Shut down ${name}?`, [namesake(worker), h("p", "It takes no new tasks, and exits as on SIGTERM. systemd or Kubernetes may start it again.")], {
         verb: "Shut down",
         tone: "danger",
         submit: () => order("Shut down", "shutdown", {}, aboutSilence),
@@ -46,6 +50,7 @@ function card(worker, view) {
     "article.card.worker",
     { "aria-label": worker.name },
     h("header", h("h2", worker.name), badge(worker.kind, worker.kind === "Celery" ? "blue" : "accent"), badge("Online", "good")),
+    namesake(worker),
     facts({
       Active: number(worker.active?.length),
       Reserved: number(worker.reserved),
