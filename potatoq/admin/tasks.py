@@ -108,7 +108,7 @@ def _at_workers(app: Potatoq, task_id: str, timeout: float) -> Iterator[Sighting
         yield Sighting(Place.DELAYED, task.task, task.queue, task.due or None, task.held_by)
         return
     for worker, answer in answers:
-        phase, request = answer.get(task_id) or ("scheduled", {})
+        phase, request = answer.get(task_id, ("scheduled", {}))
         if phase != "scheduled":
             place = Place.RUNNING if phase == "active" else Place.RESERVED
             queue = (request.get("delivery_info") or {}).get("routing_key") or ""

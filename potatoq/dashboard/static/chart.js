@@ -26,7 +26,7 @@ export function chart(samples, { title, field, unit, show, tone }) {
   });
 
   const value = h("span.figure", show(samples.at(-1)?.[field]));
-  const summary = span ? `Last ${Math.ceil(span / 60)} min: peak ${show(peak)}` : "Collecting samples…";
+  const summary = span ? `${Math.ceil(span / 60)} min peak: ${show(peak)}` : "Collecting samples…";
   const caption = h("div.small", summary);
   const onpointermove = ({ offsetX, currentTarget }) => {
     const at = start + (offsetX / currentTarget.clientWidth) * span;
