@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 from kombu import Queue
+from kombu.compression import compress
 
 from potatoq.admin import failed
 from potatoq.brokers.values import DeadLetter, Interruption, Outgoing, Route, Settlement
 from potatoq.protocol import envelope
-from potatoq.protocol.compression import compress
 from potatoq.protocol.ids import new_id
 from potatoq.protocol.message import Message
 from potatoq.protocol.serialization import JSON, PICKLE
