@@ -18,6 +18,7 @@ from potatoq import states
 from potatoq.backends.key_value import PLAIN_VALUE, Attempt, KeyValueBackend
 from potatoq.backends.redis_chords import RedisChordCounter
 from potatoq.backends.waiting import Updates, Watch
+from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.redis.connections import RedisServer
 from potatoq.brokers.redis.link import Command, Link
 from potatoq.brokers.redis.pool import LinkPool
@@ -81,9 +82,11 @@ class RedisBackend(KeyValueBackend):
 
     def write(self, records: Sequence[StoredResult], attempt: Attempt | None = None) -> None:
         unguarded = []
+        # A full Redis takes a record only through the script, and a run that is ending must not wait.
+        simple = (states.QUEUED,) if open_outbox.get() else (PLAIN_VALUE, states.QUEUED)
         with as_backend_errors():
             for record in records:
-                if record.state in (PLAIN_VALUE, states.QUEUED):
+                if record.state in simple:
                     unguarded.append(_set_command(record))
                 else:
                     self._write_guarded(record, attempt)

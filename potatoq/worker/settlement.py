@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("celery.app.trace")
 
+_BULKY_BYTES = 2**16  # a result that a server might refuse for its size
 _ERROR_CHARACTERS = 2_000
 _TRACEBACK_CHARACTERS = 20_000
 
@@ -56,13 +57,21 @@ def _conclude(attempt: Attempt, outcome: Outcome) -> Settlement:
     except Exception:
         logger.exception("The outcome of task %r could not be reported.", attempt.request.id)
     fate = _fate(attempt, outcome)
-    if outbox.messages or outbox.after_finish:
+    if outbox.messages or outbox.after_finish or (outbox.results and _has_bulky_result(attempt)):
         attempt.slot.turns.unconfirmed[attempt.delivery.token] = attempt
     return Settlement(attempt.delivery, fate, outbox.messages, outbox.results)
 
 
+def _has_bulky_result(attempt: Attempt) -> bool:
+    return any(len(result.payload) > _BULKY_BYTES for result in attempt.outbox.results)
+
+
+def is_refusable(attempt: Attempt) -> bool:
+    return bool(attempt.outbox.messages) or _has_bulky_result(attempt)
+
+
 def settle_unsendable(attempt: Attempt, error: Exception, first_time: bool) -> Settlement:
-    """Fail a task whose retry or next step the broker has refused. Nothing of it has taken effect."""
+    """Fail a task whose result, retry or next step the broker has refused. Nothing of it has taken effect."""
     outer = current.frame.set((attempt.task, attempt.request, None) if attempt.task else None)
     try:
         if first_time:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from potatoq.exceptions import BrokerUnavailable, PublishError
 from potatoq.worker.outages import OUTAGES, Backoff
-from potatoq.worker.settlement import settle_unsendable
+from potatoq.worker.settlement import is_refusable, settle_unsendable
 from potatoq.worker.tally import LOST_LEASES, OTHER_TASK
 
 if TYPE_CHECKING:
@@ -64,8 +64,8 @@ class Turns:
         if not (isinstance(error, PublishError) or any(one.follow_ups for one in self.finished)):
             raise error
         for place, settlement in enumerate(self.finished):
-            if settlement.follow_ups:
-                attempt = self.unconfirmed[settlement.delivery.token]
+            attempt = self.unconfirmed.get(settlement.delivery.token)
+            if attempt and is_refusable(attempt):
                 self.finished[place] = settle_unsendable(attempt, error, first_time)
 
     def _tidy(self, held: list[bool]) -> None:

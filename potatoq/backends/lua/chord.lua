@@ -89,4 +89,7 @@ function operations.close(outcome)
   renew(records, added, size, counted, ours)
 end
 
+-- A full Redis lets a script use memory once it has written, and workers must go on draining it.
+redis.call('HDEL', ours, '')
+
 return operations[ARGV[1]](unpack(ARGV, 3))

@@ -18,6 +18,9 @@ if stored then
   end
 end
 
+-- A full Redis lets a script use memory once it has written, and workers must go on draining it.
+redis.pcall('HDEL', KEYS[2], '')
+
 local function set(key, value)
   if lifetime > 0 then
     redis.call('SET', key, value, 'PX', ARGV[2])

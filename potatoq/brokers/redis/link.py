@@ -8,7 +8,7 @@ from __future__ import annotations
 import select
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from time import monotonic
 from typing import Any
 
@@ -17,7 +17,9 @@ from hiredis import ReplyError
 
 from potatoq.brokers.redis.address import Address
 from potatoq.brokers.redis.faults import FAULTS, translate
+from potatoq.brokers.redis.oversize import ALWAYS_FITS, is_oversized
 from potatoq.brokers.redis.scripts import Script
+from potatoq.exceptions import PublishError
 
 Command = tuple[Any, ...]
 
@@ -110,8 +112,22 @@ class Link:
                     raise reply
                 replies.append(reply)
         except BaseException as error:  # a time limit's exception too: a reply would be left unread
-            raise self._failed(error) from None
+            failure = self._failed(error)
+            if len(packed) > ALWAYS_FITS and (isinstance(error, OSError) or "Protocol error" in str(error)):
+                self._refuse_if_oversized(packed)
+            raise failure from None
         return replies
+
+    def _refuse_if_oversized(self, packed: bytes) -> None:
+        rehearsal = _Rehearsal(self._address, self._connect)
+        rehearsal.deadline = self.deadline
+        with closing(rehearsal):
+            if is_oversized(packed, rehearsal.call):
+                raise PublishError(
+                    f"Redis at {self._address} answers, but does not take a request of "
+                    f"{len(packed) / 2**20:.1f} MiB. Send less, or raise its proto-max-bulk-len and "
+                    "client-query-buffer-limit, or the transport option socket_timeout."
+                ) from None
 
     def _failed(self, error: BaseException) -> BaseException:
         if type(error) is ReplyError and str(error).startswith("NOSCRIPT"):
@@ -143,6 +159,11 @@ class Link:
         if (left := self.deadline - monotonic()) <= 0:
             raise TimeoutError("timed out")
         return left
+
+
+class _Rehearsal(Link):
+    def _refuse_if_oversized(self, packed: bytes) -> None:
+        pass
 
 
 class _UnknownScript(Exception):

@@ -123,6 +123,39 @@ def test_a_half_open_connection_is_noticed_by_a_wait_and_a_listener(harness, red
     redis_proxy.heal()
 
 
+@pytest.mark.parametrize("limit", ["--proto-max-bulk-len", "--client-query-buffer-limit"])
+def test_a_request_past_a_limit_of_the_server_is_refused_for_good(limit):
+    with RedisServer(limit, "1mb") as server, Harness(server.url()) as harness:
+        worker, huge = harness.worker(), task("huge", padding="x" * 2**21)
+        with pytest.raises(PublishError, match=limit[2:]):
+            harness.broker.publish([huge], HOUR)
+        harness.publish("t")
+        delivery = worker.claim()
+        with pytest.raises(PublishError, match=limit[2:]):
+            worker.finish(delivery, follow_ups=[huge])
+        assert worker.finish(delivery)
+
+
+def test_a_large_request_that_meets_an_outage_is_not_refused(harness, redis_proxy):
+    worker = harness.worker(url=redis_proxy.url)
+    harness.publish("t")
+    delivery = worker.claim()
+    for fault in (redis_proxy.cut, redis_proxy.refuse):
+        fault()
+        with pytest.raises(BrokerUnavailable):
+            worker.finish(delivery, follow_ups=[task("large", padding="x" * 2**21)])
+    redis_proxy.heal()
+
+
+def test_a_clock_that_is_ahead_expires_nobodys_lease(harness, worker, monkeypatch):
+    harness.publish("t")
+    delivery = worker.claim()
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time", lambda: delivery.claimed_at + HOUR)
+        assert harness.worker().finds_nothing(recover=True)
+    assert worker.finish(delivery)
+
+
 class TestAFullRedis:
     @pytest.fixture
     def fill(self, own_redis):
