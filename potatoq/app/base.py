@@ -84,6 +84,9 @@ class Potatoq(KombuAccess):
     registry_cls: Any = TaskRegistry
     task_cls: Any = "potatoq.app.task:Task"
 
+    # How far the broker's clock is ahead of ours. A worker sets it, if the two clearly differ.
+    clock_offset = 0.0
+
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(

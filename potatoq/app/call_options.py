@@ -80,7 +80,7 @@ def moment_after(app: Potatoq, option: str, delay: Any) -> tuple[str, float]:
         raise TypeError(f"{option} must be a number of seconds, such as 60, not {delay!r}.")
     seconds: Any = delay.total_seconds() if isinstance(delay, timedelta) else delay
     try:
-        moment = datetime.fromtimestamp(time.time() + float(seconds), app.timezone)
+        moment = datetime.fromtimestamp(time.time() + app.clock_offset + float(seconds), app.timezone)
     except (OverflowError, OSError, ValueError):
         raise ValueError(f"{option} is out of range: {delay!r}") from None
     return moment.isoformat(), moment.timestamp()

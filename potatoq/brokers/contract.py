@@ -56,6 +56,10 @@ class Broker(ABC):
     def check(self) -> list[str]:
         """Connect, and return a sentence for each way in which this server could lose tasks."""
 
+    def now(self) -> float:
+        """Return the time by which this broker judges what is due."""
+        return self.state.now()
+
     def check_time_limit(self, seconds: float) -> list[str]:
         """Return a warning if the server may take a message back before a run this long has ended."""
         return []

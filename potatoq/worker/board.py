@@ -108,6 +108,7 @@ class Orders:
     time_limits: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
     rate_limits: Mapping[str, str] = field(default_factory=dict)
     task_events: bool = False
+    clock_offset: float = 0.0
 
 
 class Bulletin:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -14,7 +15,10 @@ from potatoq.worker.outages import OUTAGES, Backoff
 if TYPE_CHECKING:
     from potatoq.worker.supervisor import Supervisor
 
+logger = logging.getLogger("celery.worker")
+
 _INTERVAL = 1.0
+_CLOCK_SLACK = 1.0
 
 
 def do_chores(worker: Supervisor, closing: threading.Event) -> None:
@@ -39,10 +43,20 @@ def read_standing_orders(worker: Supervisor) -> None:
     """Follow the pauses and rate limits that operators have stored."""
     state, before = worker.app.broker.state, worker.steering.orders.rate_limits
     worker.steering.follow(paused=set(state.read(PAUSED_QUEUES)), rate_limits=state.read(RATE_LIMITS))
+    _follow_clock(worker)
     after = worker.steering.orders.rate_limits
     for task_name in {*before, *after} if worker.ready.is_set() else ():
         if before.get(task_name) != after.get(task_name):
             reopen_rate_gates(worker, task_name)
+
+
+def _follow_clock(worker: Supervisor) -> None:
+    """Have the slots count their countdowns from the broker's time, if this machine's is wrong."""
+    asked, brokers, answered = time.time(), worker.app.broker.now(), time.time()
+    if not asked - _CLOCK_SLACK <= brokers - worker.steering.orders.clock_offset <= answered + _CLOCK_SLACK:
+        offset = brokers - asked  # after a slow answer this errs towards late, never early
+        logger.warning("The broker's clock differs from this machine's by %+.0f s. Delays follow it.", offset)
+        worker.steering.amend(clock_offset=offset)
 
 
 def reopen_rate_gates(worker: Supervisor, task_name: str) -> None:

@@ -76,6 +76,7 @@ def obey(worker: Supervisor, seat: Seat) -> tuple[int, Orders]:
     """Apply the supervisor's current orders to this process, and return them with their edition."""
     edition, orders = worker.bulletin.read()
     seat.lane.queues = orders.queues.get(seat.crew.name, ())
+    worker.app.clock_offset = orders.clock_offset
     for name, limits in orders.time_limits.items():
         task = worker.app.tasks[name]
         task.time_limit, task.soft_time_limit = limits

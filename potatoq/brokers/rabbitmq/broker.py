@@ -75,6 +75,9 @@ class RabbitMQBroker(Broker):
         self.state.read(KNOWN_QUEUES)
         return warnings
 
+    def now(self) -> float:
+        return time.time()  # RabbitMQ shows no clock, and a store's is not the one that delays go by
+
     def check_time_limit(self, seconds: float) -> list[str]:
         if seconds <= topology.DEFAULT_CONSUMER_TIMEOUT:
             return []
