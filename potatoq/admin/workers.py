@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from potatoq.protocol.control import is_potatoq
 from potatoq.utils.printable import mask_passwords
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ def answering(app: Potatoq, timeout: float = 1.0) -> list[WorkerInfo]:
     )
     found = [
         WorkerInfo(name, True, tuple(answer["queues"]), answer)
-        if str(answer.get("pool", {}).get("implementation")).startswith("potatoq")
+        if is_potatoq(answer)
         else WorkerInfo(name, False, _celerys_queues(name, stats, consumed), answer)
         for name, answer in stats
     ]

@@ -100,3 +100,8 @@ def read_stamps(stamps: Mapping[str, Any] | Iterable[str]) -> dict[str, Any]:
             raise ValueError(f"Write a stamp as name=value, not {text!r}.")
         found.setdefault(name, []).append(value)
     return found
+
+
+def is_potatoq(stats: dict[str, Any]) -> bool:
+    """Say whose worker gave this reply to `stats`."""
+    return str(stats.get("pool", {}).get("implementation")).startswith("potatoq")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from potatoq.protocol.control import is_potatoq
+
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
 
@@ -13,11 +15,11 @@ logger = logging.getLogger("celery.worker")
 _BATCH = 500
 
 
-def hand_back_to_celery(app: Potatoq, hostname: str, queues: list[str]) -> None:
+def hand_back_to_celery(app: Potatoq, queues: list[str]) -> None:
     inspection = app.broker.inspection
     withheld = {queue: inspection.withheld(queue) for queue in queues}
     any_waiting = any(counts.waiting for counts in withheld.values())
-    served = _served_queues(app, hostname) if any_waiting else set()
+    served = _served_queues(app) if any_waiting else set()
     for queue, (waiting, unjudged) in withheld.items():
         left = unjudged
         if waiting and queue in served:
@@ -35,7 +37,9 @@ def hand_back_to_celery(app: Potatoq, hostname: str, queues: list[str]) -> None:
             )
 
 
-def _served_queues(app: Potatoq, hostname: str) -> set[str]:
-    replies = app.control.inspect(timeout=1).active_queues() or {}
-    replies.pop(hostname, None)  # our own listener may not have ended yet
+def _served_queues(app: Potatoq) -> set[str]:
+    """Return the queues of Celery's workers. Ours can answer too: after an outage they look absent."""
+    stats = app.control.broadcast("stats", reply=True, timeout=1)
+    theirs = [name for reply in stats for name, answer in reply.items() if not is_potatoq(answer)]
+    replies = (theirs and app.control.inspect(theirs, timeout=1).active_queues()) or {}
     return {queue["name"] for reply in replies.values() if isinstance(reply, list) for queue in reply}

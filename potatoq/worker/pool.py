@@ -41,7 +41,7 @@ class Pool:
     @property
     def processes(self) -> list[Seat]:
         """The first seat of each process."""
-        return [seat for seat in self.seats if seat is seat.siblings[0]]
+        return [seat for seat in self.seats if seat in seat.siblings[:1]]
 
     @property
     def size(self) -> int:
@@ -84,6 +84,7 @@ class Pool:
             self._worker.leases.take_back(seat)
         self._worker.leases.drop_lane(first)
         self.tallies.retire(*(seat.board.tally for seat in first.siblings))
+        first.siblings.clear()  # a cycle would keep their pipes open until a full collection, which is rare
 
     def staff(self, now: float) -> None:
         """Start and stop slots until each crew has its size."""

@@ -242,7 +242,7 @@ class Supervisor:
             thread.join(max(0.0, deadline - time.monotonic()))
         try:
             deserted = [queue for crew in self.crews if self._threads for queue in crew.consumer.close()]
-            hand_back_to_celery(self.app, self.hostname, deserted)
+            hand_back_to_celery(self.app, deserted)
         except OUTAGES as error:
             logger.warning(
                 "Leaving without the broker. What this worker held returns after a lease: %s", error

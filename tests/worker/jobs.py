@@ -168,6 +168,18 @@ def secretive(card):
 
 
 @app.task
+def verbose(key, characters):
+    note("start", key)
+    return "x" * characters
+
+
+@app.task(bind=True)
+def postpone(self, key, seconds):
+    note("start", key)
+    raise self.retry(countdown=seconds)
+
+
+@app.task
 def spawn(key):
     note("child", key, subprocess.Popen(["sleep", "600"]).pid)
     wait_for_gate(key)

@@ -123,6 +123,15 @@ def test_slots_and_what_their_tasks_started_die_with_their_supervisor(cluster):
     until(lambda: not worker.members())
 
 
+def test_a_slot_that_was_replaced_leaves_no_descriptor_open(cluster):
+    supervisor = psutil.Process(cluster.worker("--max-tasks-per-child", "1").pid)
+    cluster.send("quick", "first").get(60)
+    before = supervisor.num_fds()
+    for result in [cluster.send("quick", "job") for _ in range(12)]:
+        result.get(60)
+    until(lambda: supervisor.num_fds() < before + 12)
+
+
 def test_a_hard_limit_also_ends_what_the_task_started(cluster):
     cluster.worker()
     cluster.send("spawn", "parent", time_limit=2)
