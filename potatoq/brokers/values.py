@@ -169,6 +169,7 @@ class RateGate:
 
     key: str
     per_second: float
+    task: str = ""  # if set, all messages of this task would queue here, so a broker may move them unread
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,6 +178,7 @@ class ConcurrencyGate:
 
     key: str
     limit: int
+    task: str = ""  # as in `RateGate`
 
 
 Gate = RateGate | ConcurrencyGate

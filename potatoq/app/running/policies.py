@@ -39,16 +39,20 @@ def gates(
 ) -> list[Gate]:
     """Return what a run must pass. A `rate_override` of 0 lifts the task's rate limit."""
     found: list[Gate] = []
+    # A duplicate must be recognised as it arrives, so such messages cannot wait unread.
+    whole_task = "" if task.unique_for or task.idempotency_key else task.name
     rate = per_second(task.rate_limit if rate_override is None else rate_override)
     if rate and not task.app.conf.worker_disable_rate_limits:
         scope = task.declared("rate_limit_scope")
         per_worker = (task.app.conf.task_rate_limit_scope if scope in (UNSET, None) else scope) == "worker"
-        found.append(RateGate(rate_gate_key(task.name, worker_name if per_worker else None), rate))
+        key = rate_gate_key(task.name, worker_name if per_worker else None)
+        found.append(RateGate(key, rate, "" if per_worker else whole_task))
     if task.concurrency_limit:
         part = (
             f":{_digest(_key_of(task, task.concurrency_key, args, kwargs))}" if task.concurrency_key else ""
         )
-        found.append(ConcurrencyGate(f"concurrency:{task.name}{part}", task.concurrency_limit))
+        key = f"concurrency:{task.name}{part}"
+        found.append(ConcurrencyGate(key, task.concurrency_limit, "" if part else whole_task))
     return found
 
 

@@ -128,6 +128,9 @@ class RedisConsumer(Consumer):
         for queue in names:
             plan.step("attend", plan.key(layout.queue(queue).workers), self._name)
             plan.empty_inboxes(queue, self._name)
+        for own in self._queues:
+            if own.auto_delete and any(own.name in fed for fed in self._fanouts.values()):
+                plan.step("keep_transient", plan.key(layout.transient), own.name)
         self._leave(plan, [queue for queue in self._ever if queue not in names])
         self._store.run(plan)
 

@@ -55,7 +55,7 @@ class RedisLane(RotatingLane):
         for gate in gates:
             kind, size = ("r", 1 / gate.per_second) if isinstance(gate, RateGate) else ("c", gate.limit)
             name = kind + label(gate.key)
-            arguments += (name, size, plan.key(self._layout.ours("pace", name)))
+            arguments += (name, size, plan.key(self._layout.ours("pace", name)), gate.task)
         passed = plan.step("admit", plan.queue(delivery.queue), delivery.token, int(message.rank), *arguments)
         return bool(self._store.run(plan, self._link)[passed])
 

@@ -61,7 +61,7 @@ class Layout:
         # In the order that the scripts read.
         self.shared = self._several("held", "revoked", "sequence", "lines", "gates", "permits")
         self.held, self.revoked, _, self.lines, self.gates, _ = self.shared
-        self.queues = self.ours("queues")
+        self.queues, self.transient = self._several("queues", "transient")
         self.letters = self._several(
             "dead:order",
             "dead:evictable",

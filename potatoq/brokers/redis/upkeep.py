@@ -14,7 +14,11 @@ def upkeep(store: Store, queues: Sequence[str], recover: bool) -> bool:
     plan = store.plan()
     plan.step("prune", plan.key(store.layout.revoked))
     dead_letters.bound(plan, store)
-    more = any(store.run(plan).values())
+    abandoned = plan.step("overdue", plan.key(store.layout.transient))
+    replies = store.run(plan)
+    if recover and replies[abandoned]:
+        _drop_transient(store, [name.decode() for name in replies[abandoned]])
+    more = any(reply for position, reply in replies.items() if position != abandoned)
     for batch in batches(queues, _QUEUES_PER_SCRIPT):
         if recover:
             more |= _recover_leases(store, batch)
@@ -37,6 +41,17 @@ def recover_inboxes(store: Store, queues: Sequence[str]) -> int:
                 plan.command("ZREM", register, consumer)
     replies = store.run(plan)
     return sum(replies.get(position, 0) for position in emptied)
+
+
+def _drop_transient(store: Store, queues: Sequence[str]) -> None:
+    """Delete the copies of broadcasts that were meant for workers which are gone."""
+    recover_inboxes(store, queues)
+    plan = store.plan()
+    for queue in queues:
+        with plan.guard("still_overdue", plan.key(store.layout.transient), queue):
+            plan.step("drop", plan.queue(queue))
+            plan.command("ZREM", store.layout.transient, queue)
+    store.run(plan)
 
 
 def _recover_leases(store: Store, queues: Sequence[str]) -> bool:

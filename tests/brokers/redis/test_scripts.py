@@ -2,7 +2,9 @@
 
 import pytest
 from kombu import Exchange, Queue
+from kombu.common import Broadcast
 
+from potatoq.brokers.inspection import QueueDepth
 from potatoq.brokers.values import (
     NOTHING_REVOKED,
     ConcurrencyGate,
@@ -133,6 +135,43 @@ def test_a_throttled_message_is_claimed_only_to_join_its_line_and_to_run(harness
     for expected in numbered(100)[1:]:
         _, (running,) = worker.lane.turn([Settlement(running)], [new_id(), new_id()])
         assert worker.id_of(running) == expected and worker.admit(running, gate)
+
+
+def test_a_throttled_backlog_joins_its_line_in_bulk_and_in_order(harness, worker):
+    gate, backlog = ConcurrencyGate("g", 1, "proj.add"), numbered(300)
+    other, timed = task("other"), task("timed", expires="2100-01-01T00:00:00+00:00")
+    other.message.headers["task"] = "proj.add_more"
+    harness.broker.state.revoke(["revoked"], HOUR)
+    harness.publish(*backlog[:100], timed, *backlog[100:200], "revoked", *backlog[200:], other)
+    running = worker.claim()
+    assert worker.admit(running, gate)
+    claimed = []
+    while claimed[-1:] != ["other"]:
+        claimed.append(worker.id_of(delivery := worker.claim()))
+        assert not worker.admit(delivery, gate) if claimed[-1] in backlog else worker.finish(delivery)
+    assert [name for name in claimed if name not in backlog] == ["timed", "revoked", "other"]
+    assert len(claimed) < 10
+    for expected in backlog[1:]:
+        _, (running,) = worker.lane.turn([Settlement(running)], [new_id()])
+        assert worker.id_of(running) == expected and worker.admit(running, gate)
+
+
+def test_the_broadcast_queue_of_a_dead_worker_is_deleted_in_the_end(harness, redis_client):
+    dead, alive = (harness.worker(Broadcast("all", queue=name)) for name in ("dead", "alive"))
+    harness.publish(*(task(name, to) for name in numbered(3) for to in ("dead", "alive")))
+    harness.publish(task("later", "dead", due=4e9))
+    gate = ConcurrencyGate("g", 1)
+    running, throttled = claim_all(dead, 2)
+    assert dead.admit(running, gate) and not dead.admit(throttled, gate)
+    harness.broker.upkeep([], recover=True)
+    assert harness.broker.inspection.depth("dead") == QueueDepth(1, 1, 1, 1)
+
+    assert redis_client.zadd("potatoq:v1:transient", {"dead": 0, "alive": 0}, xx=True, ch=True) == 2
+    alive.consumer.renew([])
+    harness.broker.upkeep([], recover=True)
+    assert alive.take(3) == numbered(3)
+    lasting = {key.split(b":")[-1] for key in redis_client.keys("[^_]*") if redis_client.ttl(key) == -1}
+    assert lasting <= {b"queues", b"sequence", b"transient", b"alive"}
 
 
 def test_nothing_is_left_behind_but_names_and_a_counter(harness, worker, redis_client):

@@ -27,6 +27,20 @@ function steps.attend(key, consumer)
   call('ZADD', key_at(key), now + LEASE, consumer)
 end
 
+-- Keep a queue in `transient` for another hour, in which a worker that was frozen or cut off may return.
+function steps.keep_transient(key, name)
+  call('ZADD', key_at(key), now + 3600, name)
+end
+
+-- Delete a queue with all that it holds.
+function steps.drop(at)
+  local queue = queue_at(at)
+  for _, token in ipairs(call('ZRANGE', queue.leases, 0, -1)) do end_lease(queue, token) end
+  for _, gate in ipairs(call('ZRANGE', queue.looks, 0, -1)) do close_line(queue, gate) end
+  call('UNLINK', queue.ranked, queue.delayed, queue.parked, queue.workers, queue.throttled)
+  for number = 1, LISTS do call('UNLINK', list_of(queue, number)) end
+end
+
 function steps.has_worker(at)
   return has_worker(queue_at(at)) and 1 or 0
 end
@@ -42,7 +56,7 @@ function steps.overdue(key)
   return call('ZRANGEBYSCORE', key_at(key), '-inf', now, 'LIMIT', 0, 50)
 end
 
--- A guard: the consumer has not come back since it was seen to be overdue.
+-- A guard: the consumer or queue has not come back since it was seen to be overdue.
 function steps.still_overdue(key, consumer)
   return (tonumber(call('ZSCORE', key_at(key), consumer)) or now) <= now and 1 or false
 end

@@ -84,7 +84,10 @@ end
 local function close_line(queue, gate)
   call('ZREM', queue.looks, gate)
   call('ZREM', LINES, gate .. ' ' .. label_at(queue.at))
-  if count_lines(gate) == 0 then call('HDEL', GATES, gate) end
+  if count_lines(gate) == 0 then
+    call('HDEL', GATES, gate)
+    call('ZREMRANGEBYLEX', PERMITS, '[' .. gate .. ' o', '(' .. gate .. ' p')
+  end
 end
 
 -- Offer what a line's gate has room for, and note when to look again.
@@ -141,12 +144,12 @@ local function has_room(queue, gate, m, waited)
   return running + (waited and 0 or offered) < gate.size
 end
 
--- Read the arguments of `admit`: name, size and pace key of each gate that the lease has yet to pass.
+-- Read the arguments of `admit`: name, size, pace key and task of each gate that the lease has yet to pass.
 local function gates_ahead(passed, given)
   local gates = {}
-  for i = 1, #given, 3 do
+  for i = 1, #given, 4 do
     if not string.find(',' .. passed .. ',', ',' .. given[i] .. ',', 1, true) then
-      local gate = {name = given[i], size = tonumber(given[i + 1]), pace = key_at(given[i + 2])}
+      local gate = {name = given[i], size = tonumber(given[i + 1]), pace = key_at(given[i + 2]), task = given[i + 3]}
       local stored_size, cursor = read_gate(gate.name)
       gate.next_start = is_rate(gate.name) and (call('GET', gate.pace) or 0) + gate.size or 0
       gate.cursor = math.max(stored_size == gate.size and cursor or 0, gate.next_start)

@@ -9,6 +9,7 @@
 --   revoked               zset  key, scored by its expiry
 --   sequence              int   the source of stamps, which keep records distinct and in order
 --   queues                set   names
+--   transient             zset  name of a `Broadcast` queue, scored by the time from which it is abandoned
 --   leases:<label>        zset  token, scored by its deadline in milliseconds: Redis compares whole numbers faster
 --   ranked:<label>        zset  stamp and record; negative scores go before Celery's lists, positive after
 --   delayed:<label>       zset  "<stamp><id label>", scored by its due time

@@ -81,6 +81,32 @@ function steps.recover(at, cause)
   return #expired_leases(queue, 1)
 end
 
+-- Whether an envelope surely is of this task, and has no reason to wait elsewhere or to end unrun.
+local function would_join(task, raw)
+  local _, colon = string.find(raw, '"headers":', 1, true)
+  return colon and string.match(raw, '"task": ?"([^"\\]*)"', colon) == task
+    and not string.find(raw, '"eta": ?"', colon) and not string.find(raw, '"expires": ?"', colon)
+    and unrevoked_id(raw) ~= ''
+end
+
+-- Move a task's messages from the head of a list to its line. Were a backlog of them claimed one by
+-- one, each only to be turned away, it would hold up the other tasks of the queue.
+local function sweep_into_line(queue, gate, number)
+  local list, others = list_of(queue, number), {}
+  while budget >= 1 and #others < 8 do
+    local raw = call('RPOP', list)
+    if not raw then break end
+    if would_join(gate.task, raw) then
+      local m = with_header_rank({list = number, rank = 0, runs = 0, cause = '-', place = stamp(), raw = raw})
+      call('ZADD', queue.throttled, 0, line_order(gate, m) .. record_of(m))
+    else
+      others[#others + 1] = raw
+    end
+    spend(#raw)
+  end
+  for i = #others, 1, -1 do call('RPUSH', list, others[i]) end
+end
+
 function steps.admit(at, token, rank, ...)
   local queue = queue_at(at)
   local m, line, passed = read_held(token)
@@ -95,6 +121,7 @@ function steps.admit(at, token, rank, ...)
   if closed then
     end_lease(queue, token)
     join_line(queue, closed, m)
+    if not waited and closed.task ~= '' then sweep_into_line(queue, closed, m.list) end
   else
     for _, gate in ipairs(gates) do
       pass(gate, token, waited)
