@@ -15,6 +15,7 @@ from tests.soak.cluster import Cluster, Node
 from tests.soak.ledger import BROKER, Fault, record
 from tests.soak.settings import LEASE
 from tests.support.servers import SqliteServer
+from tests.support.wait import happens
 
 
 class Faults:
@@ -78,6 +79,11 @@ class Faults:
         with self._recorded(kind, node.name, is_fatal=True):
             node.process.signal(number)
             node.process.wait(120)
+            # Now, while the id of its process group cannot yet be someone else's.
+            survivors = not happens(lambda: not node.process.members(), 30)
+            node.process.kill()
+        if survivors:
+            raise RuntimeError(f"The slots of {node.name} outlived it.")
         node.start()
 
     def _kill_slot(self, node: Node, _: float) -> None:

@@ -45,7 +45,9 @@ class Judge:
         for task_id, runs in self._ledger.runs.items():
             if task_id in self._ledger.returned and not task_id.startswith(("plain", "periodic")):
                 record = self._record_of(task_id)
-                if record["status"] != "SUCCESS" or not self._is_current(task_id, record["result"]):
+                if record["status"] != "SUCCESS" or not self._is_current(
+                    task_id, record["result"], self._is_atomic
+                ):
                     yield f"{task_id} is stored as {record['status']} {record['result']!r}: {runs}"
             for run in runs:
                 if not self._was_given_current_values(run):
@@ -64,17 +66,19 @@ class Judge:
         sources = _steps_before(run.task_id)
         if [value.split()[0] for value in run.given] != sources:
             return False
-        # Each copy of a workflow passes on values of its own.
-        return all(map(self._is_current, sources, run.given)) or self._may_be_doubled(run.task_id)
+        # A chord counts a member before its acknowledgement, so the first run to get that far stands.
+        is_fenced = self._is_atomic and not run.task_id.startswith("chord")
+        current = [self._is_current(*step, is_fenced) for step in zip(sources, run.given, strict=True)]
+        return all(current) or self._may_be_doubled(run.task_id)  # each copy passes on values of its own
 
-    def _is_current(self, task_id: str, value: str) -> bool:
+    def _is_current(self, task_id: str, value: str, is_fenced: bool) -> bool:
         runs = self._ledger.runs.get(task_id, [])
         kept = next((run for run in runs if run.value == value), None)
         if kept is None:
             return False
         rivals = [run for run in runs if run is not kept and run.retries == kept.retries]
         rivals = [run for run in rivals if not self.was_hit(run)]
-        if rivals and self._is_atomic and not self._may_be_doubled(task_id):
+        if rivals and is_fenced and not self._may_be_doubled(task_id):
             return False  # a run that kept its lease has the only outcome that counts
         return not any(rival.left < kept.returned for rival in rivals)
 

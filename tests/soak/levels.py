@@ -17,6 +17,9 @@ MEMORY_ALLOWANCE = 1.15
 DESCRIPTOR_ALLOWANCE = 4
 LASTING_ROWS = {
     "potatoq_results": "expires_at IS NULL",
+    "potatoq_consumers": "expires_at IS NULL",
+    "potatoq_listeners": "expires_at IS NULL",
+    "potatoq_inbox": "listener NOT IN (SELECT id FROM potatoq_listeners)",
     "potatoq_chords": "expires_at IS NULL",
     "potatoq_chord_members": "chord NOT IN (SELECT key FROM potatoq_chords)",
 }
