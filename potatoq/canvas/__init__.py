@@ -1,10 +1,11 @@
 """Workflows: signatures, and the chains, groups and chords that are made of them.
 
-`primitives` holds what users build, `flow` reduces any nesting of it to one normal form, `sending`
-turns that form into messages, and `continuation` carries on when a task has ended.
+`primitives` and `maps` hold what users build, `flow` reduces any nesting of it to one normal form,
+`sending` turns that form into messages, and `continuation` carries on when a task has ended.
 """
 
-from potatoq.canvas.primitives import chain, chord, chunks, group, xmap, xstarmap
+from potatoq.canvas.maps import chunks, xmap, xstarmap
+from potatoq.canvas.primitives import chain, chord, group
 from potatoq.canvas.signatures import Signature, maybe_signature, signature
 from potatoq.canvas.stamping import StampingVisitor
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from potatoq import states
-from potatoq.canvas import continuation, primitives
-from potatoq.canvas.joining import Failure
+from potatoq.canvas import continuation, maps, primitives
+from potatoq.canvas.chords import Failure
 from potatoq.canvas.signatures import as_signature
 from potatoq.exceptions import BackendError, ChordError
 from potatoq.result import result_from_tuple
@@ -51,7 +51,7 @@ def starmap_items(self: Any, task: Any, it: Any) -> list[Any]:
 
 def send_chunks(self: Any, task: Any, it: Any, n: int) -> Any:
     with self.request.publishing():
-        return primitives.chunks.apply_chunks(task, it, n, self.app).as_tuple()
+        return maps.chunks.apply_chunks(task, it, n, self.app).as_tuple()
 
 
 def send_chain(task: Any, *args: Any, tasks: Any = (), **kwargs: Any) -> Any:

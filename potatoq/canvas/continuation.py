@@ -15,7 +15,7 @@ from kombu.exceptions import EncodeError
 
 from potatoq import states
 from potatoq.brokers.outbox import open_outbox
-from potatoq.canvas import joining
+from potatoq.canvas import chords
 from potatoq.canvas.errbacks import OUTAGES, Unsent, call_errbacks, spokesmen
 from potatoq.canvas.flow import Flow, Fork, flow_of, tasks_in
 from potatoq.canvas.signatures import Options, as_signature, listed
@@ -44,7 +44,7 @@ def on_failure(app: Any, request: Any, exc: BaseException, einfo: Any, state: st
     if (request.errbacks or request.chord) and outbox and request.id in outbox.staged:
         # Errbacks and the chord counter act at once, and whoever they alert will look up the failure.
         backend = (app.tasks.get(request.task) or app).backend
-        joining.store_at_once(backend, request, state, exc, traceback)
+        chords.store_at_once(backend, request, state, exc, traceback)
     call_errbacks(app, request, exc, traceback)
     _fail_all_after(app, request, exc, traceback, state, [])
 
@@ -79,8 +79,8 @@ def _lineage(app: Any, request: Any) -> Options:
 
 def count_member(app: Any, request: Any, state: str, value: Any, heard: list[Any]) -> None:
     """Count a member of a chord, and settle the chord if that falls to this member."""
-    verdict = joining.arrive(app.backend, request, state, value)
-    if isinstance(verdict, joining.Failure):
+    verdict = chords.arrive(app.backend, request, state, value)
+    if isinstance(verdict, chords.Failure):
         fail_body(app, request.chord, verdict.as_chord_error(), heard)
     elif verdict is not None:
         start_next(app, request, request.chord, verdict)

@@ -1,8 +1,7 @@
-"""The workflows that users build. Each says only how it reduces to a flow."""
+"""Chains, groups and chords. Each says only how it reduces to a flow."""
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -116,10 +115,18 @@ class Workflow(Signature):
         store_results(flow, self.app)
         return result_of(flow, self.app)
 
-    def _stamp_tasks(self, visitor: StampingVisitor | None, append: bool, stamps: Stamps) -> None:
+    def _stamp_tasks(
+        self, part: str, visitor: StampingVisitor | None, append: bool, headers: Stamps
+    ) -> Stamps:
+        """Stamp the tasks between the visitor's two hooks for this part, and return what they got."""
+        visited = getattr(visitor, f"on_{part}_start")(self, **headers) if visitor else None
+        stamps = merge_stamps(headers, visited, append=append)
         self.stamp_links(visitor, append, **stamps)
         for task in self.tasks:
             task.stamp(visitor, append, **stamps)
+        if visitor:
+            getattr(visitor, f"on_{part}_end")(self, **stamps)
+        return stamps
 
 
 def _members(source: Iterable[Any], app: Any) -> list[Signature] | LazyList:
@@ -177,12 +184,7 @@ class chain(Workflow):
     def stamp(
         self, visitor: StampingVisitor | None = None, append_stamps: bool = False, **headers: Any
     ) -> Self:
-        stamps = merge_stamps(
-            headers, visitor.on_chain_start(self, **headers) if visitor else None, append=append_stamps
-        )
-        self._stamp_tasks(visitor, append_stamps, stamps)
-        if visitor:
-            visitor.on_chain_end(self, **stamps)
+        self._stamp_tasks("chain", visitor, append_stamps, headers)
         return self
 
     def __repr__(self) -> str:
@@ -250,12 +252,7 @@ class group(Workflow):
     def stamp(
         self, visitor: StampingVisitor | None = None, append_stamps: bool = False, **headers: Any
     ) -> Self:
-        stamps = merge_stamps(
-            headers, visitor.on_group_start(self, **headers) if visitor else None, append=append_stamps
-        )
-        self._stamp_tasks(visitor, append_stamps, stamps)
-        if visitor:
-            visitor.on_group_end(self, **stamps)
+        self._stamp_tasks("group", visitor, append_stamps, headers)
         return self
 
     def __or__(self, other: Any) -> Any:
@@ -397,11 +394,7 @@ class chord(Workflow):
     def stamp(
         self, visitor: StampingVisitor | None = None, append_stamps: bool = False, **headers: Any
     ) -> Self:
-        visited = visitor.on_chord_header_start(self, **headers) if visitor else None
-        stamps = merge_stamps(headers, visited, append=append_stamps)
-        self._stamp_tasks(visitor, append_stamps, stamps)
-        if visitor:
-            visitor.on_chord_header_end(self, **stamps)
+        stamps = self._stamp_tasks("chord_header", visitor, append_stamps, headers)
         if self.body is not None:
             stamps = merge_stamps(
                 stamps, visitor.on_chord_body(self, **stamps) if visitor else None, append=append_stamps
@@ -416,76 +409,11 @@ class chord(Workflow):
 def _header(header: Any, app: Any) -> Iterable[Signature]:
     if not isinstance(header, dict):
         return _members(header, app)
-    sig = as_signature(header, app)
-    if isinstance(sig, chunks):
+    sig: Any = as_signature(header, app)
+    if sig.subtask_type == "chunks":
         sig = sig.group()
     if isinstance(sig, group) and (sig["args"] or sig["options"].keys() - {"task_id"}):
         return [sig]  # to be spliced in with its options
-    tasks: Iterable[Signature] = (
-        sig.tasks if isinstance(sig, group | chain) else [sig]
-    )  # a chain too, in Celery
+    # As in Celery, the steps of a chain become members too.
+    tasks: Iterable[Signature] = sig.tasks if isinstance(sig, group | chain) else [sig]
     return tasks
-
-
-class xmap(Signature):
-    """One message that calls a task for each item in turn."""
-
-    _builtin = "celery.map"
-
-    def __init__(self, task: Any, it: Iterable[Any], **options: Any) -> None:
-        called = as_signature(task, options.get("app"))
-        options = {"app": called._app, "route_name": called.name, **options, "immutable": True}
-        super().__init__(self._builtin, (), {"task": called, "it": list(it)}, **options)
-
-    def __repr__(self) -> str:
-        called, items = self["kwargs"]["task"], self["kwargs"]["it"]
-        return f"{called.name}.{self._builtin.removeprefix('celery.')}({reprlib.repr(items)})"
-
-
-class xstarmap(xmap):
-    """Like `xmap`, with each item spread as the arguments."""
-
-    _builtin = "celery.starmap"
-
-
-@Signature.register_type()
-class chunks(Signature):
-    """A group of `xstarmap` messages with `n` items each."""
-
-    def __init__(self, task: Any, it: Iterable[Any], n: int, **options: Any) -> None:
-        if not isinstance(n, int) or n < 1:
-            raise ValueError(f"A chunk cannot hold {n!r} items. Give a whole number of at least 1.")
-        called = as_signature(task, options.get("app"))
-        options = {"app": called._app, **options, "immutable": True, "subtask_type": "chunks"}
-        super().__init__("celery.chunks", (), {"task": called, "it": list(it), "n": n}, **options)
-
-    @classmethod
-    def from_dict(cls, d: Options, app: Any = None) -> Signature:
-        return cls(**d["kwargs"], app=app, options=d.get("options"))
-
-    @classmethod
-    def apply_chunks(cls, task: Any, it: Iterable[Any], n: int, app: Any = None) -> Any:
-        return cls(task, it, n, app=app).apply_async()
-
-    def group(self) -> group:
-        task, items, size = (self["kwargs"][name] for name in ("task", "it", "n"))
-        parts = [xstarmap(task, items[at : at + size], app=self.app) for at in range(0, len(items), size)]
-        if self.id:  # frozen, so the parts get the same ids each time
-            for number, part in enumerate(parts):
-                part.id = derived_id(self.id, number)
-        return group(parts, app=self.app, options=self["options"])
-
-    def flow(self, app: Any) -> Flow:
-        return self.group().flow(app)
-
-    def frozen_result(self) -> Any:
-        return self.group().frozen_result()
-
-    def __call__(self, **options: Any) -> Any:
-        return self.apply_async(**options)
-
-    def apply_async(self, args: Any = None, kwargs: Options | None = None, **options: Any) -> Any:
-        return self.group().apply_async(**options)
-
-    def apply(self, args: Any = None, kwargs: Options | None = None, **options: Any) -> Any:
-        return self.group().apply(**options)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from potatoq import current, states
 from potatoq.protocol.results import Record
-from potatoq.result.joining import assert_committed, assert_will_not_block
+from potatoq.result.guards import assert_committed, assert_will_not_block
 from potatoq.result.promises import Promised
 from potatoq.result.single import AsyncResult, ValueCallback
 

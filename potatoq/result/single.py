@@ -12,7 +12,7 @@ from potatoq import current, states
 from potatoq.exceptions import IncompleteStream, ResultsDisabled, TaskRevokedError, TimeoutError
 from potatoq.protocol.failures import RemoteTraceback
 from potatoq.protocol.results import Record
-from potatoq.result.joining import assert_committed, assert_will_not_block
+from potatoq.result.guards import assert_committed, assert_will_not_block
 from potatoq.result.promises import Promised
 
 if TYPE_CHECKING:

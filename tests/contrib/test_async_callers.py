@@ -8,7 +8,7 @@ from kombu.exceptions import DecodeError
 
 from potatoq import Potatoq, chord, group, signals, states
 from potatoq.exceptions import PublishError, ResultsDisabled, TimeoutError
-from potatoq.result.joining import denied_join_result
+from potatoq.result.guards import denied_join_result
 from potatoq.utils import off_loop
 from potatoq.worker.embedded import EmbeddedWorker
 from tests.support.wait import until

@@ -17,7 +17,7 @@ from potatoq.app.base import Potatoq
 from potatoq.app.django import installed_apps
 from potatoq.contrib.django import atomic
 from potatoq.contrib.django.checks import check_current_app, findings
-from potatoq.result import joining
+from potatoq.result import guards
 
 logger = logging.getLogger("celery.fixups.django")
 
@@ -28,7 +28,7 @@ class PotatoqConfig(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         transactions.find = atomic.open_transaction
-        joining.refuse_uncommitted = atomic.refuse_uncommitted
+        guards.refuse_uncommitted = atomic.refuse_uncommitted
         current.fallback_class = f"{__name__}:app_from_settings"
         checks.register(check_current_app)
         signals.celeryd_init.connect(_prepare_worker)

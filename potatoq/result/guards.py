@@ -1,4 +1,4 @@
-"""The guard against a task that waits for another task."""
+"""Guards against a wait that could never end: inside a task, or for a task that is not committed yet."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -42,16 +42,16 @@ def assert_committed(results: Iterable[Any]) -> None:
 
 def allow_join_result() -> AbstractContextManager[None]:
     """Let a task wait for results inside the block."""
-    return _joining(True)
+    return _allowing(True)
 
 
 def denied_join_result() -> AbstractContextManager[None]:
     """Refuse to wait for results inside the block, as a worker does."""
-    return _joining(False)
+    return _allowing(False)
 
 
 @contextmanager
-def _joining(allowed: bool) -> Iterator[None]:
+def _allowing(allowed: bool) -> Iterator[None]:
     previous = _join_allowed.set(allowed)
     try:
         yield
