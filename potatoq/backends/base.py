@@ -13,7 +13,7 @@ from kombu.utils.functional import retry_over_time
 
 from potatoq import current, states
 from potatoq.backends.chords import ChordHooks
-from potatoq.backends.waiting import Poll, Watch, wait_for_records
+from potatoq.backends.waiting import Poll, Wait, Watch
 from potatoq.brokers.outbox import Outbox, open_outbox
 from potatoq.exceptions import BackendError, TaskRevokedError, TimeoutError
 from potatoq.protocol import failures, results
@@ -232,7 +232,7 @@ class Backend(ChordHooks):
         ready = {task_id: meta for task_id, meta in staged.items() if meta["status"] in self.READY_STATES}
         yield from ready.items()
         pending = [task_id for task_id in task_ids if task_id not in ready]
-        yield from wait_for_records(self, pending, timeout, interval, on_message, on_interval)
+        yield from Wait(self, pending, timeout, interval, on_message, on_interval).run()
 
     def wait_for(self, task_id: str, timeout: float | None = None, **options: Any) -> Record:
         return dict(self.get_many([task_id], timeout, **options))[task_id]

@@ -53,10 +53,9 @@ class KeyValueBackend(Backend):
         self.task_keyprefix = self.global_keyprefix + self.task_keyprefix
         self.group_keyprefix = self.global_keyprefix + self.group_keyprefix
         self.extended: bool = conf.result_extended
-        self.failure_expires: float | None = self.prepare_expires(conf.get("result_failure_expires"))
+        own = conf.get("result_failure_expires")
+        self.failure_expires: float | None = self.expires if own is None else self.prepare_expires(own)
         self.chord_expires: float | None = self.prepare_expires(conf.get("result_chord_expires"))
-        if conf.get("result_failure_expires") is None:
-            self.failure_expires = self.expires
         self.tracks_queued = app.defaults.tracks_queued
 
     def mget(self, keys: Sequence[str]) -> list[Any]:

@@ -4,11 +4,11 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from potatoq import states
-from potatoq.backends.chords import LocalChordCounter
+from potatoq.backends.chords import Arrival
 from potatoq.backends.key_value import Attempt, KeyValueBackend
 from potatoq.brokers.values import StoredResult
 from potatoq.exceptions import ImproperlyConfigured
@@ -26,9 +26,63 @@ _entries: dict[str, _Entry] = {}
 _lock = threading.Lock()
 
 
+@dataclass(slots=True)
+class _Tally:
+    size: int | None = None
+    added: set[str] = field(default_factory=set)
+    arrivals: dict[str, Arrival] = field(default_factory=dict)
+    claim: str | None = None
+    closed: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return self.size is not None and len(self.arrivals) >= self.size + len(self.added)
+
+
+class _ChordCounter:
+    """Remembers a chord for as long as the process lives."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tallies: dict[str, _Tally] = {}
+
+    def open(self, group_id: str) -> None:
+        with self._lock:
+            if self._tally(group_id).closed:
+                del self._tallies[group_id]
+
+    def set_size(self, group_id: str, size: int) -> None:
+        with self._lock:
+            self._tally(group_id).size = size
+
+    def grow(self, group_id: str, task_id: str) -> None:
+        with self._lock:
+            self._tally(group_id).added.add(task_id)
+
+    def arrive(self, group_id: str, arrival: Arrival) -> Sequence[bytes] | None:
+        with self._lock:
+            tally = self._tally(group_id)
+            if tally.closed:
+                return None
+            first = tally.arrivals.setdefault(arrival.member, arrival)
+            if tally.claim is None and (first.failed or tally.complete):
+                tally.claim = arrival.member
+            if tally.claim != arrival.member:
+                return None
+            ordered = sorted(tally.arrivals.values(), key=lambda one: (one.index is None, one.index or 0))
+            return [one.record for one in ordered]
+
+    def close(self, group_id: str, *, failed: bool) -> None:
+        with self._lock:
+            self._tallies[group_id] = _Tally(closed=True)
+
+    def _tally(self, group_id: str) -> _Tally:
+        return self._tallies.setdefault(group_id, _Tally())
+
+
 class MemoryBackend(KeyValueBackend):
     persistent = False
-    chords = LocalChordCounter()
+    chords = _ChordCounter()
 
     def __init__(self, app: Any, url: str | None = None, **options: Any) -> None:
         cache = str(url or app.conf.get("cache_backend")).partition("://")[0]

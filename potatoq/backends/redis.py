@@ -15,8 +15,8 @@ import redis
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from potatoq import states
+from potatoq.backends.chords import Arrival
 from potatoq.backends.key_value import PLAIN_VALUE, Attempt, KeyValueBackend
-from potatoq.backends.redis_chords import RedisChordCounter
 from potatoq.backends.waiting import Updates, Watch
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.redis.connections import RedisServer
@@ -29,6 +29,8 @@ from potatoq.protocol.results import Record
 from potatoq.protocol.serialization import JSON, PICKLE
 
 _STORE_RESULT = Script(Path(__file__).with_name("lua") / "store_result.lua")
+_CHORD = Script(Path(__file__).with_name("lua") / "chord.lua")
+_CELERY_SUFFIXES = (".j", ".t", ".s", ".d", ".c", "")
 # The formats in which the broker's finish script can tell a stored success, so as not to replace it.
 _LEGIBLE_TO_SCRIPTS = {JSON, PICKLE, "application/x-msgpack"}
 _KEYS_PER_READ = 1000
@@ -64,7 +66,7 @@ class RedisBackend(KeyValueBackend):
         self.joins_finish = self.content_type in _LEGIBLE_TO_SCRIPTS and not self.compression
         # Each waiter borrows a connection of its own, so no thread can read another's notice.
         self._subscribers = LinkPool(self.server.link, None)
-        self.chords = RedisChordCounter(self)
+        self.chords = _ChordCounter(self)
 
     @cached_property
     def client(self) -> redis.Redis:
@@ -113,10 +115,6 @@ class RedisBackend(KeyValueBackend):
     def _attempt_key(self, record_key: str) -> str:
         return f"{self.global_keyprefix}potatoq:v1:attempt:{record_key.removeprefix(self.task_keyprefix)}"
 
-    def run_script(self, script: Script, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
-        with as_backend_errors():
-            return self.server.run(script, keys, arguments)
-
     def delete(self, key: str | bytes) -> None:
         with as_backend_errors():
             self.server.call("DEL", key)
@@ -139,6 +137,40 @@ class RedisBackend(KeyValueBackend):
     def close(self) -> None:
         self._subscribers.close()
         self.server.close()
+
+
+class _ChordCounter:
+    """`lua/chord.lua` describes its keys."""
+
+    def __init__(self, backend: RedisBackend) -> None:
+        self._backend = backend
+        self._lifetime = math.ceil(backend.chord_expires or 0)
+        self._ordered = int(bool(backend.transport_options.get("result_chord_ordered", True)))
+
+    def open(self, group_id: str) -> None:
+        self._run("open", group_id)
+
+    def set_size(self, group_id: str, size: int) -> None:
+        self._run("set_size", group_id, size)
+
+    def grow(self, group_id: str, task_id: str) -> None:
+        self._run("grow", group_id, task_id)
+
+    def arrive(self, group_id: str, arrival: Arrival) -> Sequence[bytes] | None:
+        score = "+inf" if arrival.index is None else arrival.index
+        member = arrival.member, score, arrival.record, int(arrival.failed)
+        records: list[bytes] | None = self._run("arrive", group_id, *member, self._ordered)
+        return records
+
+    def close(self, group_id: str, *, failed: bool) -> None:
+        self._run("close", group_id, "failed" if failed else "sent")
+
+    def _run(self, operation: str, group_id: str, *arguments: Any) -> Any:
+        backend = self._backend
+        keys = [backend.group_key(group_id, suffix) for suffix in _CELERY_SUFFIXES]
+        keys.append(f"{backend.global_keyprefix}potatoq:v1:chord:{group_id}")
+        with as_backend_errors():
+            return backend.server.run(_CHORD, keys, (operation, self._lifetime, *arguments))
 
 
 class _Subscription:

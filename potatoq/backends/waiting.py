@@ -38,7 +38,7 @@ class Poll:
         return _read(self._backend, list(pending))
 
 
-class _Wait:
+class Wait:
     def __init__(
         self,
         backend: Backend,
@@ -57,6 +57,7 @@ class _Wait:
         self.pending: dict[str, Record | None] = dict.fromkeys(task_ids)  # with the last record seen
 
     def run(self) -> Iterator[tuple[str, Record]]:
+        """Yield the id and the record of each task as it ends."""
         while self.pending:
             try:
                 yield from self._until_outage()
@@ -102,17 +103,6 @@ class _Wait:
         if now >= self.deadline:
             raise TimeoutError(f"The operation timed out.{f' {outage}' if outage else ''}") from outage
         return min(self.interval, self.deadline - now)
-
-
-def wait_for_records(
-    backend: Backend,
-    task_ids: Sequence[str],
-    timeout: float | None,
-    interval: float,
-    on_message: Callable[[Record], object] | None,
-    on_interval: Callable[[], object] | None,
-) -> Iterator[tuple[str, Record]]:
-    return _Wait(backend, task_ids, timeout, interval, on_message, on_interval).run()
 
 
 def _read(backend: Backend, task_ids: Sequence[str]) -> Updates:

@@ -283,18 +283,15 @@ class State:
     def clear(self, ready: bool = True) -> None:
         with self._mutex:
             self.workers.clear()
-            self._clear_tasks(ready)
+            self.clear_tasks(ready)
             self.event_count = self.task_count = 0
 
     def clear_tasks(self, ready: bool = True) -> None:
         """Forget the tasks that have ended, or with `ready=False` all of them."""
         with self._mutex:
-            self._clear_tasks(ready)
-
-    def _clear_tasks(self, ready: bool = True) -> None:
-        for uuid, task in self.itertasks():
-            if task.ready or not ready:
-                del self.tasks[uuid]
+            for uuid, task in self.itertasks():
+                if task.ready or not ready:
+                    del self.tasks[uuid]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, since a subclass's own attributes may not survive pickling.
