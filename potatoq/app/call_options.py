@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from potatoq.app.connections import AMQP_SCHEMES
 from potatoq.app.settings.problems import SettingWarning
 from potatoq.protocol.message import MAX_RANK
-from potatoq.utils.functional import maybe_list
+from potatoq.utils.functional import in_seconds, maybe_list
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
@@ -78,9 +78,8 @@ def moment_after(app: Potatoq, option: str, delay: Any) -> tuple[str, float]:
     """Return the header and the timestamp of the moment that lies `delay` ahead."""
     if not isinstance(delay, Number | timedelta):
         raise TypeError(f"{option} must be a number of seconds, such as 60, not {delay!r}.")
-    seconds: Any = delay.total_seconds() if isinstance(delay, timedelta) else delay
     try:
-        moment = datetime.fromtimestamp(time.time() + app.clock_offset + float(seconds), app.timezone)
+        moment = datetime.fromtimestamp(time.time() + app.clock_offset + in_seconds(delay), app.timezone)
     except (OverflowError, OSError, ValueError):
         raise ValueError(f"{option} is out of range: {delay!r}") from None
     return moment.isoformat(), moment.timestamp()

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from potatoq.app.settings.configured import ConfiguredApp
 from potatoq.brokers.values import AmqpOptions, BrokerConfig, DeadLetterLimits, ListenerQueues
 from potatoq.exceptions import ImproperlyConfigured
-from potatoq.utils.functional import maybe_list
+from potatoq.utils.functional import in_seconds, maybe_list
 
 if TYPE_CHECKING:
     from kombu import Connection
@@ -86,11 +85,7 @@ def broker_url(app: KombuAccess) -> str:
     named = ";".join(map(str, maybe_list(conf.broker_write_url or conf.broker_read_url or [])))
     if any(conf[setting] for setting in _URL_PARTS.values()) or (named and named == conf.broker_host):
         return str(kombu_connection(app, named or "localhost").as_uri(include_password=True))
-    return named or app.defaults.broker_url or _sqlite_url(app)
-
-
-def _sqlite_url(app: KombuAccess) -> str:
-    return f"sqlite:///{app.home / 'potatoq.sqlite3'}"
+    return named or app.defaults.broker_url or f"sqlite:///{app.home / 'potatoq.sqlite3'}"
 
 
 def broker_config(app: KombuAccess) -> BrokerConfig:
@@ -130,7 +125,6 @@ def _state_config(conf: Settings) -> BrokerConfig | None:
 
 def _amqp_options(app: KombuAccess) -> AmqpOptions:
     conf = app.conf
-    retention = conf.task_revoke_retention
     from potatoq.app.queues import Queues  # defining an app need not import most of Kombu
 
     types = {(queue.queue_arguments or {}).get("x-queue-type") for queue in Queues(conf).values()}
@@ -142,7 +136,7 @@ def _amqp_options(app: KombuAccess) -> AmqpOptions:
         failover_strategy=conf.broker_failover_strategy,
         celery_ladder=conf.broker_native_delayed_delivery_queue_type if has_celery_ladder else None,
         rates_may_be_per_worker=app.defaults.like_celery,
-        revoke_retention=retention.total_seconds() if isinstance(retention, timedelta) else retention,
+        revoke_retention=in_seconds(conf.task_revoke_retention),
         control_queues=ListenerQueues(
             conf.control_queue_ttl,
             conf.control_queue_expires,

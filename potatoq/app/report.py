@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from potatoq import __version__
 from potatoq.app.settings.table import SETTINGS
-from potatoq.utils.printable import mask_passwords
+from potatoq.utils.printable import counted, mask_passwords
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
@@ -24,7 +24,7 @@ def bugreport(app: Potatoq) -> str:
         platform.platform(),
         ", ".join(f"{name} {installed[name].version}" for name in sorted(_LIBRARIES.intersection(installed))),
         "software -> celery:5.7 is the API that it provides",  # tools find a report by these first words
-        f"app: {type(app).__name__}({app.main!r}), {tasks:,} task{'' if tasks == 1 else 's'}",
+        f"app: {type(app).__name__}({app.main!r}), {counted(tasks, 'task')}",
         "",
     ]
     for name, value in app.conf.table().items():

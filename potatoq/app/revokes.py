@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from kombu.exceptions import ContentDisallowed, DecodeError
@@ -14,6 +13,7 @@ from potatoq import states
 from potatoq.exceptions import BackendError
 from potatoq.protocol.message import UnreadableMessage
 from potatoq.protocol.stamps import stamp_keys
+from potatoq.utils.functional import in_seconds
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
@@ -29,7 +29,7 @@ def listed_ids(task_id: Any) -> list[str]:
 
 def store_revoked_ids(app: Potatoq, task_ids: list[str]) -> None:
     """Store the revokes, and have the tasks among them that are delayed settled at once."""
-    broker, retention = app.broker, _retention(app)
+    broker, retention = app.broker, in_seconds(app.conf.task_revoke_retention)
     if not task_ids:
         return
     broker.state.revoke(task_ids, retention)
@@ -58,9 +58,4 @@ def mark_unstarted_as_revoked(app: Potatoq, task_ids: list[str]) -> None:
 
 def store_revoked_stamps(app: Potatoq, stamps: Mapping[str, Any]) -> None:
     if keys := stamp_keys(dict(stamps)):
-        app.broker.state.revoke(keys, _retention(app))
-
-
-def _retention(app: Potatoq) -> float:
-    retention = app.conf.task_revoke_retention
-    return retention.total_seconds() if isinstance(retention, timedelta) else float(retention)
+        app.broker.state.revoke(keys, in_seconds(app.conf.task_revoke_retention))

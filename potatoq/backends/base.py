@@ -20,6 +20,7 @@ from potatoq.protocol import failures, results
 from potatoq.protocol.compression import encoder_of
 from potatoq.protocol.results import Record, ResultBase
 from potatoq.protocol.serialization import PICKLE, Codec, content_type_of
+from potatoq.utils.functional import in_seconds
 from potatoq.utils.installed import celery_is_before
 from potatoq.utils.printable import mask_passwords
 
@@ -78,7 +79,7 @@ class Backend(ChordHooks):
     def prepare_expires(self, value: Any, type: Callable[[Any], Any] = float) -> Any:
         """Return a lifetime in seconds, by default `result_expires`. None means for ever."""
         value = self.app.conf.result_expires if value is None else value
-        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value or 0)
+        seconds = in_seconds(value or 0)
         return type(seconds) if seconds else None
 
     def __reduce__(self) -> tuple[Any, ...]:

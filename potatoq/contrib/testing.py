@@ -11,11 +11,11 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from potatoq import current, signals
-from potatoq.app.defining.options import seconds
 from potatoq.brokers.sql.sqlite import discard_in_memory
 from potatoq.brokers.values import DeadLetter, Delivery
 from potatoq.protocol.ids import new_id
 from potatoq.protocol.tasks import Call, read_call
+from potatoq.utils.functional import in_seconds
 from potatoq.utils.proxy import unwrap
 from potatoq.worker.crew import Crew
 from potatoq.worker.options import WorkerOptions
@@ -86,9 +86,9 @@ class ManualWorker:
     def advance(self, by: float | timedelta, *, propagate: bool = True) -> list[Call]:
         """Run, in order, what falls due within this time. Raise the first failure, unless told not to."""
         __tracebackhide__ = True
-        if not seconds(by) >= 0:
+        if not in_seconds(by) >= 0:
             raise ValueError(f"Time only moves forward, so it cannot advance by {by!r}.")
-        end, taken = self._clock + seconds(by), list[Call]()
+        end, taken = self._clock + in_seconds(by), list[Call]()
         while delivery := self._claim() or self._claim_delayed(end):
             taken.append(self._handle(delivery, propagate))
             if len(taken) > self.max_runs:

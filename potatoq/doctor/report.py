@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 from potatoq import __version__
 from potatoq.doctor.audit import Audit, Finding
-from potatoq.doctor.rules.base import ERROR, WARNING, Part, counted
+from potatoq.doctor.rules.base import ERROR, WARNING, Part
 from potatoq.doctor.values import Place
-from potatoq.utils.printable import mask_passwords
+from potatoq.utils.printable import counted, mask_passwords
 
 
 def file_of(place: Place) -> str | None:

@@ -11,9 +11,9 @@ from click import style
 from potatoq.doctor.audit import Audit, Finding
 from potatoq.doctor.facts import System
 from potatoq.doctor.report import file_of, verdict
-from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Part, counted
+from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Part
 from potatoq.doctor.values import Place, Undecided
-from potatoq.utils.printable import inert, mask_passwords
+from potatoq.utils.printable import counted, inert, mask_passwords
 
 _WIDTH = 100
 _CASES = 3  # of one rule, unless all are asked for

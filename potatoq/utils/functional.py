@@ -1,6 +1,7 @@
 """Helpers for values that come in more than one shape."""
 
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from types import CoroutineType
 from typing import Any
 
@@ -9,6 +10,10 @@ def maybe_list(value: Any) -> Any:
     """Wrap a single value in a list. None stays None; a string or a signature is a single value."""
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
     return value if value is None or several else [value]
+
+
+def in_seconds(period: Any) -> float:
+    return period.total_seconds() if isinstance(period, timedelta) else float(period)
 
 
 def awaited(value: Any) -> Any:

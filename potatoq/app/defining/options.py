@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import re
 import warnings
-from datetime import timedelta
 from functools import cache
 from inspect import getattr_static
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from potatoq.app.settings.kinds import COUNT, NUMBER, RATE, SECONDS, Kind, one_o
 from potatoq.app.settings.problems import SettingWarning
 from potatoq.app.settings.table import SETTINGS
 from potatoq.exceptions import ImproperlyConfigured
+from potatoq.utils.functional import in_seconds
 
 if TYPE_CHECKING:
     from potatoq.app.task import Task
@@ -36,10 +36,6 @@ _WITHOUT_EFFECT = {
 }
 
 
-def seconds(period: Any) -> float:
-    return period.total_seconds() if isinstance(period, timedelta) else float(period)
-
-
 _KEY = Kind(
     "key",
     "a template such as '{customer_id}', or a function of the task's arguments",
@@ -56,7 +52,7 @@ _OPTIONS = {
     "concurrency_key": _KEY,
     "idempotency_key": _KEY,
     "unique_for": Kind(
-        "period", "seconds above 0 or a timedelta, such as 600", lambda v: seconds(v) > 0, float
+        "period", "seconds above 0 or a timedelta, such as 600", lambda v: in_seconds(v) > 0, float
     ),
 }
 

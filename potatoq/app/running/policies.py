@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from potatoq.app.defining import arguments
-from potatoq.app.defining.options import read_option, seconds
+from potatoq.app.defining.options import read_option
 from potatoq.app.settings.conf import UNSET
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate, UniqueKey
-from potatoq.utils.functional import maybe_list
+from potatoq.utils.functional import in_seconds, maybe_list
 from potatoq.utils.rates import per_second
 
 if TYPE_CHECKING:
@@ -93,7 +93,9 @@ def take_unique_key(
 
 def _unique(name: str, key: Any, period: Any) -> UniqueKey | None:
     return (
-        None if key is None else UniqueKey(f"{name}:{_digest(key)}", seconds(period or IDEMPOTENCY_SECONDS))
+        None
+        if key is None
+        else UniqueKey(f"{name}:{_digest(key)}", in_seconds(period or IDEMPOTENCY_SECONDS))
     )
 
 

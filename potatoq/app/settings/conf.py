@@ -14,6 +14,7 @@ from potatoq.app.settings.names import canonical, spellings
 from potatoq.app.settings.problems import Problem, SettingWarning, Trouble
 from potatoq.app.settings.table import SETTINGS, Setting
 from potatoq.exceptions import ImproperlyConfigured
+from potatoq.utils.printable import censor
 
 UNSET: Any = object()
 
@@ -256,8 +257,6 @@ class Settings(MutableMapping[str, Any]):
 
     def table(self, with_defaults: bool = False, censored: bool = True) -> dict[str, Any]:
         """Return the settings by their current names, with secrets masked unless `censored` is false."""
-        from potatoq.utils.censor import censor
-
         shown = {name: self[name] for name in SETTINGS if with_defaults or self.is_explicit(name)}
         for key, value in self.written().items():
             if canonical(key, self.namespace) not in SETTINGS:
@@ -299,8 +298,6 @@ def _typed(setting: Setting, key: str, value: Any) -> Any:
     try:
         value = setting.kind.read(value)
     except ValueError as error:
-        from potatoq.utils.censor import censor
-
         raise ImproperlyConfigured(f"The setting {key} is {censor({key: value})[key]!r}. {error}") from None
     # Where the default is None too, it still matters that the app chose it.
     return UNSET if value is None and not (setting.nullable or setting.default is None) else value

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from potatoq.doctor.facts import Broker, System, Task
 from potatoq.doctor.values import NOWHERE, Entry, Place, Undecided
+from potatoq.utils.printable import counted
 
 
 class Severity(IntEnum):
@@ -99,10 +100,6 @@ def at_option(system: System, task: Task, option: str, detail: str, **more: Any)
     if entry := system.declared(task, option):
         return at(entry, detail, option, **more)
     return at_setting(system, f"task_{option}", detail, **more)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def naming(system: System, tasks: Sequence[Task]) -> str:
