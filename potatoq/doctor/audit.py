@@ -39,7 +39,6 @@ class Audit:
     systems: Sequence[System]
     findings: list[Finding]  # by part, the worst first
     silenced: int
-    file_count: int
 
     @property
     def unresolved(self) -> list[tuple[str, Place]]:
@@ -101,7 +100,7 @@ def audit(systems: Sequence[System], files: Files, ignore: Collection[str] = ())
     }
     kept = [one for one in found.values() if one.rule.id not in ignore and not _is_silenced(one, files)]
     kept.sort(key=lambda finding: (list(Part).index(finding.rule.part), -finding.severity))
-    return Audit(systems, kept, len(found) - len(kept), files.count)
+    return Audit(systems, kept, len(found) - len(kept))
 
 
 def _is_silenced(finding: Finding, files: Files) -> bool:

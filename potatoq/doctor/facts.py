@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from potatoq.app.settings.names import spellings
 from potatoq.app.settings.table import SETTINGS
 from potatoq.doctor.values import NOWHERE, Entry, Place, Table, Undecided, Unknown
+from potatoq.utils.functional import in_seconds
 
 # Where real Celery's default is not the one in the table of settings.
 CELERY_DEFAULTS = {
@@ -26,14 +27,14 @@ CELERY_DEFAULTS = {
 }
 
 
-class Broker(StrEnum):
+class BrokerKind(StrEnum):
     REDIS = "Redis"
     RABBITMQ = "RabbitMQ"
     SQS = "SQS"
     OTHER = "another broker"
 
     @classmethod
-    def of(cls, scheme: str) -> Broker:
+    def of(cls, scheme: str) -> BrokerKind:
         if scheme.startswith(("redis", "sentinel")):
             return cls.REDIS
         return cls.RABBITMQ if "amqp" in scheme else cls.SQS if scheme == "sqs" else cls.OTHER
@@ -200,7 +201,10 @@ class System:
         return passed
 
     def note(self, undecided: Undecided) -> None:
-        self.unresolved[str(undecided), undecided.place] = None
+        self.cannot_tell(str(undecided), undecided.place)
+
+    def cannot_tell(self, why: str, place: Place = NOWHERE) -> None:
+        self.unresolved[why, place] = None
 
     @property
     def workers(self) -> list[Command]:
@@ -226,8 +230,8 @@ class System:
         return scheme_of(self.broker_entry, "The broker")
 
     @property
-    def broker(self) -> Broker:
-        return Broker.of(self.broker_scheme)
+    def broker(self) -> BrokerKind:
+        return BrokerKind.of(self.broker_scheme)
 
 
 def scheme_of(entry: Entry, what: str) -> str:
@@ -248,6 +252,6 @@ def scheme_of(entry: Entry, what: str) -> str:
 def seconds(value: Any) -> float | None:
     """Return a duration as a number. What is no duration is left to the rule about types."""
     try:
-        return float(value.total_seconds() if hasattr(value, "total_seconds") else value) or None
+        return in_seconds(value) or None
     except (TypeError, ValueError, OverflowError):
         return None

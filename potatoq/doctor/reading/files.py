@@ -17,26 +17,9 @@ MAX_BYTES = 2 * 2**20
 
 # Parsing is what takes the time, so a file with none of these words is parsed only if another needs it.
 _SIGNS = (
-    *(
-        b"celery",
-        b"billiard",
-        b"potatoq",
-        b"broker_url",
-        b"acks_late",
-        b"django_settings_module",
-        b"atomic_requests",
-    ),
-    *(
-        b".delay(",
-        b"apply_async",
-        b"send_task",
-        b".task(",
-        b".task\n",
-        b".task\r",
-        b"shared_task",
-        b"consumer_timeout",
-        b"installed_apps",
-    ),
+    *(b"celery", b"billiard", b"potatoq", b"broker_url", b"acks_late", b"consumer_timeout"),
+    *(b"django_settings_module", b"atomic_requests", b"installed_apps"),
+    *(b".delay(", b"apply_async", b"send_task", b".task(", b".task\n", b".task\r", b"shared_task"),
 )
 _SKIPPED_DIRECTORY = re.compile(r"\..*|node_modules|site-packages|__pycache__|docs?|build|dist|static|locale")
 _TEST = re.compile(r"tests?|testing|testutils|conftest|tests?_.*|.*_tests?|.*\.test")
@@ -55,7 +38,6 @@ class Files:
         self._bytes: dict[Path, bytes] = {}
         self._trees: dict[Path, ast.Module | None] = {}
         seen = dict.fromkeys([*self.named, *(path for top in self.directories for path in self._walk(top))])
-        self.count = len(seen)
         self.relevant = [path for path in seen if path in self.named or self.has_signs(path)]
 
     def _walk(self, top: Path) -> Iterator[Path]:

@@ -22,9 +22,9 @@ from potatoq.brokers import open_broker
 from potatoq.brokers.redis.address import number
 from potatoq.brokers.redis.store import Store
 from potatoq.brokers.values import BrokerConfig
-from potatoq.doctor.facts import Broker, Server, System
+from potatoq.doctor.facts import BrokerKind, Server, System
 from potatoq.doctor.reading.expressions import SCALARS
-from potatoq.doctor.values import NOWHERE, Entry, Table
+from potatoq.doctor.values import Entry, Table
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 
 _SAMPLE = 1000  # of the unacknowledged messages
@@ -38,23 +38,21 @@ def probe(system: System, url: str, management_url: str | None) -> None:
     settings = {name: _known(entry.value) for name in names if (entry := system.entry(name))}
     app = Potatoq("doctor", set_as_current=False, fixups=[], config_source={}, changes=settings)
     config = replace(connections.broker_config(app), url=url)  # whatever CELERY_BROKER_URL says
-    kind = Broker.of(url.partition("://")[0])
-    if kind is Broker.REDIS:
+    kind = BrokerKind.of(url.partition("://")[0])
+    if kind is BrokerKind.REDIS:
         _ask_redis(config, system)
     elif management_url:
         _ask_rabbitmq(url, management_url, system.server)
-    elif kind is Broker.RABBITMQ:
-        system.unresolved["Queue types and consumer_timeout are read only with --management-url", NOWHERE] = (
-            None
-        )
+    elif kind is BrokerKind.RABBITMQ:
+        system.cannot_tell("Queue types and consumer_timeout are read only with --management-url")
     with closing(open_broker(config)) as broker:
         vars(app)["broker"] = broker
         try:
             system.server.workers = {worker.name: worker.kind for worker in answering(app, timeout=2)}
         except ImproperlyConfigured:
-            if kind is not Broker.REDIS:  # nothing else has shown that the URL is right
+            if kind is not BrokerKind.REDIS:  # nothing else has shown that the URL is right
                 raise
-            system.unresolved["The broker does not let this user ask who the workers are", NOWHERE] = None
+            system.cannot_tell("The broker does not let this user ask who the workers are")
 
 
 def _known(value: Any) -> Any:
@@ -79,9 +77,7 @@ def _ask_redis(config: BrokerConfig, system: System) -> None:
         try:
             info = store.server.client.info()  # managed services forbid CONFIG, and allow INFO
         except redis.ResponseError:
-            system.unresolved["Redis does not tell this user its eviction policy or persistence", NOWHERE] = (
-                None
-            )
+            system.cannot_tell("Redis does not tell this user its eviction policy or persistence")
             return
     server.eviction_policy, server.memory_limit = info.get("maxmemory_policy"), info.get("maxmemory")
     server.append_only = bool(info["aof_enabled"]) if "aof_enabled" in info else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple, TypeVar
 
-from potatoq.doctor.facts import Broker, System, Task
+from potatoq.doctor.facts import BrokerKind, System, Task
 from potatoq.doctor.values import NOWHERE, Entry, Place, Undecided
 from potatoq.utils.printable import counted
 
@@ -51,7 +51,7 @@ class Rule:
     potatoq: str = ""  # what Potatoq does. Without it, the risk is the same there
     part: Part = Part.RISK
     each: Callable[[System], Iterable[Any]] | None = None  # the subjects, if it is not the whole system
-    brokers: Sequence[Broker] = ()
+    brokers: Sequence[BrokerKind] = ()
     shown_by: str = ""  # the run in tests/doctor/proofs.py in which real Celery loses or repeats a task
 
     def hits(self, system: System) -> Iterator[Hit]:

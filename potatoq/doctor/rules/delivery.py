@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from potatoq.doctor.facts import Broker, System, Task, seconds
+from potatoq.doctor.facts import BrokerKind, System, Task, seconds
 from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at, at_option, at_setting, naming, rule, span
 from potatoq.doctor.values import Entry, Table, Undecided, Unknown
 
-_TIMES_OUT = (Broker.REDIS, Broker.SQS)
+_TIMES_OUT = (BrokerKind.REDIS, BrokerKind.SQS)
 _LEASE = "A lease lasts as long as its task runs, and a dead worker's tasks return after 30 s."
 _PARKS = "Keeps delayed tasks in the broker until they are due."
 
@@ -77,7 +77,7 @@ def is_late(system: System, task: Task) -> bool:
 def visibility_timeout(system: System) -> float:
     entry = system.inner("broker_transport_options", "visibility_timeout")
     given = entry and seconds(entry.known("visibility_timeout"))
-    return given or (1800 if system.broker is Broker.SQS else 3600)
+    return given or (1800 if system.broker is BrokerKind.SQS else 3600)
 
 
 def uses_quorum_queues(system: System) -> bool:
@@ -88,7 +88,7 @@ def uses_quorum_queues(system: System) -> bool:
 
 def _broker_delays(system: System) -> bool:
     """Celery leaves a delay to RabbitMQ only with quorum queues, and an exchange that is not direct."""
-    if system.broker is not Broker.RABBITMQ or not uses_quorum_queues(system):
+    if system.broker is not BrokerKind.RABBITMQ or not uses_quorum_queues(system):
         return False
     return bool(system.setting("task_default_exchange_type") != "direct" or system.setting("task_queues"))
 
@@ -247,7 +247,7 @@ def slow_recovery(system: System) -> Hit | None:
 
 @rule(
     ERROR,
-    brokers=[Broker.RABBITMQ],
+    brokers=[BrokerKind.RABBITMQ],
     each=lambda system: [*(() if _broker_delays(system) else delays(system)), *late_limits(system)],
     fix="Raise consumer_timeout in rabbitmq.conf, or shorten the delay or the limit.",
     potatoq="Holds no delayed task in a worker, and asks for a consumer timeout that fits.",
@@ -265,7 +265,7 @@ def beyond_consumer_timeout(system: System, hold: Hold) -> Hit | None:
 
 @rule(
     WARNING,
-    brokers=[Broker.RABBITMQ],
+    brokers=[BrokerKind.RABBITMQ],
     fix="Set worker_cancel_long_running_tasks_on_connection_loss = True.",
     potatoq="Cancels a run whose lease is lost, and discards its outcome.",
     shown_by="lost_connection",
@@ -283,7 +283,7 @@ def duplicate_after_reconnect(system: System) -> Hit | None:
 
 @rule(
     ERROR,
-    brokers=[Broker.RABBITMQ],
+    brokers=[BrokerKind.RABBITMQ],
     fix='Add "confirm_publish": True to broker_transport_options.',
     potatoq="Returns from delay() only when the broker has the message.",
     shown_by="blocked_broker",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from potatoq.doctor.facts import Broker, Command, System, Task, seconds
+from potatoq.doctor.facts import BrokerKind, Command, System, Task, seconds
 from potatoq.doctor.rules.base import (
     ERROR,
     NOTE,
@@ -211,7 +211,7 @@ def logging_hijacked(system: System) -> Hit | None:
 
 @rule(
     NOTE,
-    brokers=[Broker.RABBITMQ],
+    brokers=[BrokerKind.RABBITMQ],
     each=_workers,
     fix="Add --without-gossip --without-mingle.",
     potatoq="Has no gossip or mingle.",
@@ -227,7 +227,7 @@ def gossip(system: System, worker: Command) -> Hit | None:
 
 @rule(
     NOTE,
-    brokers=[Broker.REDIS],
+    brokers=[BrokerKind.REDIS],
     fix="Set socket_timeout and socket_connect_timeout in broker_transport_options.",
     potatoq="Raises PublishError after 10 s.",
 )
@@ -266,7 +266,9 @@ def events_off(system: System) -> Hit | None:
 
 
 @rule(
-    NOTE, brokers=[Broker.RABBITMQ], fix="Move to quorum queues, with task_default_queue_type (Celery 5.5)."
+    NOTE,
+    brokers=[BrokerKind.RABBITMQ],
+    fix="Move to quorum queues, with task_default_queue_type (Celery 5.5).",
 )
 def classic_queues(system: System) -> Hit | None:
     """A classic queue lives on one node, and is unavailable while that node is down."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from potatoq.doctor.facts import Broker, Construct, Publish, System, Task, Wait
+from potatoq.doctor.facts import BrokerKind, Construct, Publish, System, Task, Wait
 from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at, at_option, at_setting, naming, rule, span
 from potatoq.doctor.rules.delivery import is_late, queue_arguments, uses_quorum_queues
 from potatoq.doctor.values import Entry, Table
@@ -106,7 +106,7 @@ def _priorities(system: System) -> Iterator[Entry]:
 
 @rule(
     WARNING,
-    brokers=[Broker.RABBITMQ],
+    brokers=[BrokerKind.RABBITMQ],
     fix="Set task_queue_max_priority, and declare the queues again.",
 )
 def priority_without_effect(system: System) -> Hit | None:
@@ -121,7 +121,7 @@ def priority_without_effect(system: System) -> Hit | None:
 
 @rule(
     NOTE,
-    brokers=[Broker.REDIS],
+    brokers=[BrokerKind.REDIS],
     fix="Check that low numbers are the urgent ones, and list all ten as priority_steps.",
     potatoq="Keeps this for `Celery(...)`. `Potatoq(...)` runs higher numbers first on every broker.",
 )
