@@ -315,7 +315,8 @@ class Potatoq(KombuAccess):
 
     @cached_property
     def oid(self) -> str:
-        return new_id()
+        # From Python 3.12 two threads can both get here, and they must agree on the reply queue.
+        return vars(self).setdefault("oid", new_id())  # type: ignore[no-any-return]
 
     @property
     def thread_oid(self) -> str:

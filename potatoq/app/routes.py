@@ -136,7 +136,8 @@ class AMQP:
 
     def _type_of(self, exchange: Exchange | str, queue: Queue | None) -> str:
         if not isinstance(exchange, Exchange):
-            known = (other.exchange for other in self.queues.values() if other.exchange.name == exchange)
+            queues = list(self.queues.values())  # another thread may be adding one
+            known = (other.exchange for other in queues if other.exchange.name == exchange)
             exchange = next(known, queue and queue.exchange)
         return str(getattr(exchange, "type", "direct"))
 

@@ -18,6 +18,8 @@ from potatoq.result.single import AsyncResult, ValueCallback
 if TYPE_CHECKING:
     from potatoq.backends.base import Backend
 
+_Unknown = defaultdict["Backend", dict[str, list[AsyncResult[Any]]]]  # by backend and task id
+
 
 class ResultSet(Promised):
     """Results in order. A member may be a set itself."""
@@ -145,7 +147,7 @@ class ResultSet(Promised):
         """Wait for one member after another. With a callback, that gets the values instead."""
         if disable_sync_subtasks:
             assert_will_not_block()
-        remaining, values = _countdown(timeout), []
+        remaining, values = _time_left(timeout), []
         options = {"interval": interval, "on_message": on_message, "on_interval": on_interval}
         for result in self.results:
             value = result.get(
@@ -208,10 +210,11 @@ class ResultSet(Promised):
         on_message: Callable[[Record], object] | None,
         on_interval: Callable[[], object] | None,
     ) -> Iterator[AsyncResult[Any]]:
-        remaining = _countdown(timeout)
+        remaining = _time_left(timeout)
         assert_committed(self._leaves())
-        yield from (leaf for leaf in self._leaves() if leaf._cache or leaf.ignored)
-        for backend, leaves in self._unsettled(skip_ignored=True).items():
+        known, unknown = self._sorted_out(ignored_is_known=True)
+        yield from known
+        for backend, leaves in unknown.items():
             ready = backend.get_many(leaves, remaining(), interval, True, on_message, on_interval)
             for task_id, record in ready:
                 for leaf in leaves[task_id]:
@@ -222,18 +225,24 @@ class ResultSet(Promised):
         for result in self.results:
             yield from result._leaves() if isinstance(result, ResultSet) else (result,)
 
-    def _unsettled(self, skip_ignored: bool = False) -> dict[Backend, dict[str, list[AsyncResult[Any]]]]:
-        """Return the handles that still need their backend, by backend and task id."""
-        unsettled: dict[Backend, dict[str, list[AsyncResult[Any]]]] = defaultdict(lambda: defaultdict(list))
+    def _sorted_out(self, ignored_is_known: bool = False) -> tuple[list[AsyncResult[Any]], _Unknown]:
+        """Return the handles that need no backend, and the others.
+
+        It is one pass, since a callback or another thread may complete a handle at any moment.
+        """
+        known, unknown = [], _Unknown(lambda: defaultdict(list))
         for leaf in self._leaves():
-            if not (leaf._cache or (skip_ignored and leaf.ignored)):
-                unsettled[leaf.backend][leaf.id].append(leaf)
-        return unsettled
+            if leaf._cache or (ignored_is_known and leaf.ignored):
+                known.append(leaf)
+            else:
+                unknown[leaf.backend][leaf.id].append(leaf)
+        return known, unknown
 
     def _states(self) -> set[str]:
         """Bring all members up to date, with one read for each backend, and return their states."""
-        found = {leaf.state for leaf in self._leaves() if leaf._cache}
-        for backend, leaves in self._unsettled().items():
+        known, unknown = self._sorted_out()
+        found = {leaf.state for leaf in known}
+        for backend, leaves in unknown.items():
             for task_id, record in backend.get_task_metas(list(leaves)).items():
                 found.add(record["status"])
                 for leaf in leaves[task_id]:
@@ -327,7 +336,7 @@ def _known_to_have_succeeded(result: Any) -> bool:
     return all(leaf._cache and leaf.successful() for leaf in leaves)
 
 
-def _countdown(timeout: float | None) -> Callable[[], float | None]:
+def _time_left(timeout: float | None) -> Callable[[], float | None]:
     """Return a function that tells how much of a timeout is left."""
     started = time.monotonic()
     return lambda: None if timeout is None else max(timeout - (time.monotonic() - started), 0)

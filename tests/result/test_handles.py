@@ -199,3 +199,30 @@ def test_an_eager_result_needs_no_backend():
     result.revoke()
     with pytest.raises(exceptions.TaskRevokedError):
         result.get()
+
+
+def test_a_member_that_a_callback_reads_still_gets_its_own_callback(app):
+    first, second = done(app, 1), done(app, 2)
+    second.ready()
+    seen = []
+
+    def note(task_id, value):
+        first.ready()
+        seen.append(value)
+
+    ResultSet([first, second]).get(callback=note, timeout=5)
+    assert sorted(seen) == [1, 2]
+
+
+def test_a_failure_that_is_read_while_a_set_is_being_judged_counts(app):
+    failure = failed(app, KeyError("x"))
+
+    class ReadsTheOther(app.AsyncResult):  # as the thread behind `then` may, at any moment
+        @property
+        def state(self):
+            failure.maybe_throw(propagate=False)
+            return super().state
+
+    success = ReadsTheOther(done(app, 1).id)
+    success.maybe_throw()
+    assert not ResultSet([failure, success]).successful()

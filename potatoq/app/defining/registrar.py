@@ -40,7 +40,7 @@ class Registrar:
         task: Any = Proxy(cache(partial(self._app._task_from_fun, function, **options)))
         if lazy and not self._app.finalized:
             self._pending.append(task)
-        else:
+        if not lazy or self._app.finalized:  # asked again: another thread may have finalized it just now
             task = unwrap(task)
         return wrap(task) if wrap else task
 
