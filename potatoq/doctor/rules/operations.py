@@ -12,13 +12,13 @@ from potatoq.doctor.rules.base import (
     Hit,
     at_option,
     at_setting,
-    counted,
     naming,
     rule,
     span,
 )
 from potatoq.doctor.rules.delivery import uses_quorum_queues, visibility_timeout
 from potatoq.doctor.values import NOWHERE, Place
+from potatoq.utils.printable import counted
 
 _ONE_LEADER = "Elects one leader through the broker, so any number of beats fire each entry once."
 
