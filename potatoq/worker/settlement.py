@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from potatoq import current, signals, states
+from potatoq.app.running import endings
 from potatoq.brokers.outbox import open_outbox
 from potatoq.brokers.values import DeadLetter, Delivery, Outgoing, Park, Route, Settlement
 from potatoq.canvas import continuation
@@ -177,24 +177,20 @@ def _store(attempt: Attempt, state: str, value: Any, info: ExceptionInfo | None)
 def _call_hooks(attempt: Attempt, task: Task[..., Any], outcome: Outcome, ran: bool) -> None:
     """Call the task's hooks and send its signals, in Celery's order."""
     request = attempt.request
-    call = request.id, request.args, request.kwargs
     value: Any
     match outcome:
         case Succeeded(value):
             if outcome.already_stored:
                 return
             state = states.SUCCESS
-            _guarded(task.on_success, value, *call)
-            if signals.task_success.receivers:
-                signals.task_success.send(sender=task, result=value, runtime=attempt.runtime)
-            _guarded(task.after_return, state, value, *call, None)
+            endings.succeeded(task, request, value, attempt.runtime)
         case Failed(value):
-            state = states.REJECTED if outcome.reason is Reason.REJECTED else states.FAILURE
-            _call_failure_hooks(attempt, task, outcome)
+            rejected = outcome.reason is Reason.REJECTED
+            state = states.REJECTED if rejected else states.FAILURE
+            endings.failed(task, request, value, outcome.info, rejected)
         case Retrying(value):
             state = states.RETRY
-            _guarded(task.on_retry, value.exc, *call, outcome.info)
-            signals.task_retry.send(sender=task, request=request, reason=value, einfo=outcome.info)
+            endings.retrying(task, request, value, outcome.info)
         case Requeued(value):
             state = states.REJECTED
         case Ignored(value):
@@ -209,35 +205,8 @@ def _call_hooks(attempt: Attempt, task: Task[..., Any], outcome: Outcome, ran: b
             )
             return
     if ran and signals.task_postrun.receivers:
-        signals.task_postrun.send(
-            sender=task, task_id=call[0], task=task, args=call[1], kwargs=call[2], retval=value, state=state
-        )
-
-
-def _call_failure_hooks(attempt: Attempt, task: Task[..., Any], failure: Failed) -> None:
-    request, error, info = attempt.request, failure.error, failure.info
-    call = request.id, request.args, request.kwargs
-    rejected = failure.reason is Reason.REJECTED  # Celery sends the signal for these, and calls no hook
-    if not rejected:
-        _guarded(task.on_failure, error, *call, info)
-    signals.task_failure.send(
-        sender=task,
-        task_id=request.id,
-        exception=error,
-        args=request.args,
-        kwargs=request.kwargs,
-        traceback=error.__traceback__,
-        einfo=info,
-    )
-    if not rejected:
-        _guarded(task.after_return, states.FAILURE, error, *call, None)
-
-
-def _guarded(hook: Callable[..., object], *arguments: Any) -> None:
-    try:
-        hook(*arguments)
-    except Exception:
-        logger.exception("The hook %s raised. The task's outcome stands.", getattr(hook, "__qualname__", "?"))
+        call = {"task_id": request.id, "task": task, "args": request.args, "kwargs": request.kwargs}
+        signals.task_postrun.send(sender=task, retval=value, state=state, **call)
 
 
 def _fate(attempt: Attempt, outcome: Outcome) -> Park | DeadLetter | None:

@@ -118,3 +118,10 @@ def test_pydantic_models_are_dumped_and_validated(app):
     assert following.apply((Order(number=1),), {"other": {"number": 5}}).get() == {"number": 6}
     with pytest.raises(ValidationError):
         following.apply(({"number": "one"},)).get()
+
+
+@pytest.mark.parametrize("hook", ["on_success", "after_return"])
+def test_a_hook_that_raises_reaches_the_caller(app, hook):
+    task = app.task(lambda: None, **{hook: lambda *_: 1 / 0})
+    with pytest.raises(ZeroDivisionError):
+        task.apply()

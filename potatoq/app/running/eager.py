@@ -8,6 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from potatoq import current, signals, states
+from potatoq.app.running import endings
 from potatoq.app.running.context import Context
 from potatoq.exceptions import Ignore, Reject, Retry
 from potatoq.protocol.failures import ExceptionInfo
@@ -82,7 +83,6 @@ def _request(task: Task[..., Any], args: Any, kwargs: Any, options: dict[str, An
 class Run:
     def __init__(self, task: Task[..., Any], request: Context, throw: bool) -> None:
         self.task, self.request, self.throw = task, request, throw
-        self.call = (request.id, request.args, request.kwargs)
         self.state: Any = None
         self.value: Any = None
         self.traceback: str | None = None
@@ -94,8 +94,6 @@ class Run:
         try:
             signals.task_prerun.send(sender=task, **named)
             self._call()
-            if self.state in states.READY_STATES:
-                task.after_return(self.state, self.value, *self.call, None)
         finally:
             signals.task_postrun.send(sender=task, retval=self.value, state=self.state, **named)
             current.frame.reset(below)
@@ -103,7 +101,7 @@ class Run:
     def _call(self) -> None:
         started = monotonic()
         try:
-            self.task.before_start(*self.call)
+            self.task.before_start(self.request.id, self.request.args, self.request.kwargs)
             self.value = awaited(self.task._entry_point()(*self.request.args, **self.request.kwargs))
         except (Ignore, Reject) as choice:
             self.state, self.value = states.IGNORED if isinstance(choice, Ignore) else states.REJECTED, choice
@@ -123,14 +121,12 @@ class Run:
 
             on_success(self.task, self.request, self.value)
         self._store(self.value)
-        self.task.on_success(self.value, *self.call)
-        signals.task_success.send(sender=self.task, result=self.value, runtime=runtime)
+        endings.succeeded(self.task, self.request, self.value, runtime)
 
     def _retrying(self, retry: Retry, info: ExceptionInfo) -> None:
         self.state, self.value, self.traceback = states.RETRY, retry, info.traceback
         self._store(retry.exc)
-        self.task.on_retry(retry.exc, *self.call, info)
-        signals.task_retry.send(sender=self.task, request=self.request, reason=retry, einfo=info)
+        endings.retrying(self.task, self.request, retry, info)
 
     def _failed(self, error: Exception, info: ExceptionInfo) -> None:
         task, request = self.task, self.request
@@ -140,16 +136,7 @@ class Run:
             from potatoq.canvas.continuation import on_failure
 
             on_failure(task.app, request, error, info, states.FAILURE)
-        task.on_failure(error, *self.call, info)
-        signals.task_failure.send(
-            sender=task,
-            task_id=request.id,
-            exception=error,
-            args=request.args,
-            kwargs=request.kwargs,
-            traceback=info.tb,
-            einfo=info,
-        )
+        endings.failed(task, request, error, info)
         if not task._expects(error):
             logger.error("Task %s[%s] raised unexpected: %r", task.name, request.id, error, exc_info=error)
 
