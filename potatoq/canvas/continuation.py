@@ -85,7 +85,7 @@ def count_member(app: Any, request: Any, state: str, value: Any, heard: list[Any
     elif verdict is not None:
         start_next(app, request, request.chord, verdict)
     if verdict is not None:
-        joining.close(app.backend, request.group, verdict)
+        chords.close(app.backend, request.group, verdict)
 
 
 def fail_body(app: Any, body: Any, error: BaseException, heard: Sequence[Any] = ()) -> None:
