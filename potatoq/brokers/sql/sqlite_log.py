@@ -17,6 +17,7 @@ from potatoq.utils.system import sync
 
 # A long reader keeps the log from starting over, however often it is checkpointed.
 CHECKPOINT_PAUSE_SECONDS = 0.02
+LOCK_WAIT_SECONDS = 0.02
 # The log is checkpointed beyond this size. A synced log stays smaller, since it syncs slower as it grows.
 SYNCED_BYTES, UNSYNCED_BYTES = 4 * 2**20, 16 * 2**20
 
@@ -74,7 +75,7 @@ class Log:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     def _lock_out_writers(self) -> None:
-        deadline = time.monotonic() + CHECKPOINT_PAUSE_SECONDS
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
         while True:
             try:
                 self._connection.execute("BEGIN IMMEDIATE")

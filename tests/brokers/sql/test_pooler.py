@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from potatoq.exceptions import ImproperlyConfigured
-from tests.brokers.sql.helpers import application_connection, drain, execute, send, task
+from tests.brokers.sql.helpers import application_connection, drain, execute, task
 from tests.support.install import ensure_installed
 from tests.support.servers import HOST, Server
 
@@ -35,12 +35,14 @@ class PgBouncer(Server):
 
     def __init__(self, url):
         super().__init__()
-        address, _, name = url.removeprefix(f"postgresql://postgres@{HOST}:").partition("/")
+        port, _, name = url.removeprefix(f"postgresql://postgres@{HOST}:").partition("/")
         self.url = f"postgresql://postgres@{HOST}:{self.port}/shop"
+        (self.directory / "users.txt").write_text('"postgres" ""\n')
         (self.directory / "pgbouncer.ini").write_text(
-            f"[databases]\nshop = host={HOST} port={address} dbname={name} user=postgres\n"
+            f"[databases]\nshop = host={HOST} port={port} dbname={name} user=postgres\n"
             f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            "auth_type = trust\nauth_file = users.txt\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
             # Whatever a session keeps is gone after each transaction.
             "server_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
         )
@@ -96,4 +98,4 @@ def test_a_pooled_transaction_can_be_joined(connect, pooled_url):
 @pytest.mark.parametrize(("database", "options"), [("missing", {}), ("shop", {"fsync": False})])
 def test_what_the_pooler_refuses_is_a_lasting_error(connect, pooled_url, database, options):
     with pytest.raises(ImproperlyConfigured, match="Check the URL"):
-        send(connect(pooled_url.replace("shop", database), transport_options=options), "refused")
+        connect(pooled_url.replace("shop", database), transport_options=options).check()
