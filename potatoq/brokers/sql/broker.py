@@ -9,7 +9,7 @@ from potatoq.brokers.contract import Broker, Consumer
 from potatoq.brokers.sql import gates, upkeep, writes
 from potatoq.brokers.sql.broadcast import SqlBroadcast
 from potatoq.brokers.sql.consumer import SqlConsumer
-from potatoq.brokers.sql.database import Options, open_database
+from potatoq.brokers.sql.database import Options, UnsyncedCommit, open_database
 from potatoq.brokers.sql.dead_letters import SqlDeadLetters
 from potatoq.brokers.sql.inspection import SqlInspection
 from potatoq.brokers.sql.joining import joining, session_for
@@ -56,7 +56,8 @@ class SqlBroker(Broker):
             try:
                 return self._publish(batch, max(deadline - time.monotonic(), RETRY_SECONDS))
             except BrokerUnavailable as error:
-                if not retry or time.monotonic() + RETRY_SECONDS >= deadline:
+                would_double = isinstance(error, UnsyncedCommit)
+                if not retry or would_double or time.monotonic() + RETRY_SECONDS >= deadline:
                     raise PublishError(f"The broker did not confirm the message. {error}") from error
             time.sleep(RETRY_SECONDS)
 

@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from potatoq.brokers.sql.statements import Row, Step
-from potatoq.exceptions import ImproperlyConfigured
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 
 # The most rows that one chore touches, which bounds how long it holds a lock.
 BATCH = 1000
@@ -21,6 +21,10 @@ _OPENERS = {
     "postgres": "potatoq.brokers.sql.postgres:PostgresDatabase",
     "postgresql": "potatoq.brokers.sql.postgres:PostgresDatabase",
 }
+
+
+class UnsyncedCommit(BrokerUnavailable):
+    """The transaction has taken effect, but the disk has not confirmed it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -131,11 +131,8 @@ class SqliteDatabase(Database):
 
     def _commit(self, session: SqliteSession) -> None:
         session.execute("COMMIT")  # unlike `commit()`, this keeps its statement compiled
-        try:
-            if self._log:
-                self._log.after_commit()
-        except OSError as error:
-            raise explain(error, self.path) from error
+        if self._log:
+            self._log.after_commit()
 
     def _connect(self) -> SqliteSession:
         connection = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)

@@ -12,6 +12,7 @@ import time
 import weakref
 from contextlib import closing, suppress
 
+from potatoq.brokers.sql.database import UnsyncedCommit
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.utils.system import sync
 
@@ -48,16 +49,26 @@ class Log:
 
     def after_commit(self) -> None:
         if self._fsync and (changes := self._connection.total_changes) != self._synced_changes:
-            sync(self._descriptor)
+            self._sync()
             self._synced_changes = changes
-        if (
-            os.lseek(self._descriptor, 0, os.SEEK_END) > self._limit
-            and time.monotonic() > self._next_checkpoint
-        ):
-            # The commit stands whatever becomes of this, and a later one tries again.
-            with suppress(sqlite3.Error, OSError):
-                self._checkpoint()
-            self._next_checkpoint = time.monotonic() + CHECKPOINT_PAUSE_SECONDS
+        is_long = os.lseek(self._descriptor, 0, os.SEEK_END) > self._limit
+        if is_long and time.monotonic() > self._next_checkpoint:
+            self._try_checkpoint()
+
+    def _sync(self) -> None:
+        try:
+            sync(self._descriptor)
+        except OSError as error:
+            self._try_checkpoint()  # the log may have a hole now, and recovery would read nothing beyond it
+            raise UnsyncedCommit(
+                f"Cannot sync the SQLite database {self._path}: {error}. "
+                "Check that its disk is healthy and has space."
+            ) from error
+
+    def _try_checkpoint(self) -> None:
+        with suppress(sqlite3.Error, OSError):  # the commit stands, and a later one tries again
+            self._checkpoint()
+        self._next_checkpoint = time.monotonic() + CHECKPOINT_PAUSE_SECONDS
 
     def _checkpoint(self) -> None:
         fcntl.flock(

@@ -73,7 +73,8 @@ def test_nothing_is_confirmed_while_syncs_fail(connect, sqlite_url, monkeypatch)
         with pytest.raises(BrokerUnavailable, match="disk is healthy"):
             lane.turn(finish, [])
     with pytest.raises(PublishError, match="disk is healthy"):
-        broker.publish([task("a")], timeout=5, retry=False)
+        broker.publish([task("a")], timeout=5)
+    assert execute(sqlite_url, "SELECT task_id FROM potatoq_messages") == [("a",)]  # and not one per retry
 
 
 def test_no_one_can_write_during_a_checkpoint(connect, sqlite_url, sqlite_path, small_log, monkeypatch):
