@@ -6,7 +6,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("broker", ["postgres", "sqlite"])
-@pytest.mark.parametrize("scenario", ["kill_worker", "frozen_worker", "broker_restart"])
+@pytest.mark.parametrize(
+    "scenario", ["kill_worker", "frozen_worker", "broker_restart", "eta_kill", "sigterm"]
+)
 def test_nothing_is_lost(broker, scenario, processes, tmp_path):
     options = ("--broker", broker, "--patience", "4", "--keep-logs", str(tmp_path))
     done = processes.run("python", "-m", "tests.faults", scenario, *options, check=False, timeout=170)
