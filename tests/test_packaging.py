@@ -1,6 +1,7 @@
 """What users install works away from the checkout. The git URL gives the last commit."""
 
 import re
+import shutil
 import subprocess
 import zipfile
 
@@ -21,6 +22,7 @@ TASKS = """
     def add(x, y):
         return x + y
 """
+UV = shutil.which("uv")  # before the tests change PATH
 SAME_SITE = {"X-Requested-With": "test"}
 SEND = "import tasks; print(tasks.add.delay(2, 3).get(timeout=120))"
 
@@ -29,19 +31,20 @@ SEND = "import tasks; print(tasks.add.delay(2, 3).get(timeout=120))"
 def user(tmp_path):
     """Runs commands in an empty virtual environment, which cannot see the checkout."""
     with Processes(tmp_path) as processes:
-        processes.run("python", "-m", "venv", "venv")
+        processes.run("python", "-m", "venv", "--without-pip", "venv")
+        processes.env["VIRTUAL_ENV"] = f"{tmp_path}/venv"
         del processes.env["PYTHONPATH"]
         processes.env["PATH"] = f"{tmp_path}/venv/bin:/usr/bin:/bin"
         yield processes
         print(processes.logs())
 
 
-def pip(user, *arguments):
-    user.run("python", "-m", "pip", "--quiet", *arguments, timeout=900)
+def uv(user, *arguments):
+    user.run(UV, "--quiet", *arguments, timeout=900)
 
 
 def wheel(user):
-    pip(user, "wheel", "--no-deps", str(REPOSITORY))
+    uv(user, "build", "--wheel", "--out-dir", ".", str(REPOSITORY))
     (built,) = user.directory.glob("*.whl")
     tracked = subprocess.check_output(["git", "ls-files", "potatoq"], cwd=REPOSITORY, text=True).split()
     with zipfile.ZipFile(built) as archive:
@@ -77,13 +80,13 @@ def look_at_the_dashboard(user):
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_install_runs_tasks_and_the_dashboard_without_celery_and_beside_it(user, redis_url, source):
-    pip(user, "install", "--no-compile", source(user))
+    uv(user, "pip", "install", source(user))
     where = user.python("import potatoq; print(potatoq.__file__)")
     assert where.startswith(str(user.directory))
     assert "ModuleNotFoundError" in user.run("python", "-c", "import celery", check=False).stderr
     run_the_main_job(user, f"sqlite:///{user.directory}/tasks.db", "potatoq", "Potatoq")
     run_the_main_job(user, redis_url, "celery", "Celery", "potatoq", "run", "--")
 
-    pip(user, "install", "--no-compile", "celery==5.7.0")
-    pip(user, "check")
+    uv(user, "pip", "install", "celery==5.7.0")
+    uv(user, "pip", "check")
     run_the_main_job(user, redis_url, "celery", "Celery")  # the producer is real Celery

@@ -13,6 +13,7 @@ from potatoq.app.settings.problems import SettingWarning, Trouble
 from potatoq.app.settings.table import SETTINGS, Fate
 from potatoq.exceptions import ImproperlyConfigured
 from tests.support.apps import CeleryDefaults
+from tests.support.marks import compares_with_newest_celery
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -27,6 +28,7 @@ def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == page()
 
 
+@compares_with_newest_celery
 def test_the_table_has_every_setting_of_celery_under_its_old_name_too(processes):
     source = "from celery.app.defaults import _TO_OLD_KEY as names; print(*map(':'.join, names.items()))"
     theirs = dict(pair.split(":") for pair in processes.python(source).split())

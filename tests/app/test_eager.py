@@ -7,6 +7,7 @@ from kombu.exceptions import EncodeError
 from pydantic import BaseModel, ValidationError
 
 from tests.app.messages import request_for, sent
+from tests.support.marks import compares_with_newest_celery
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -39,6 +40,7 @@ ORDER_OF_EVENTS = """
 """
 
 
+@compares_with_newest_celery
 def test_hooks_and_signals_come_in_the_order_of_celery(processes):
     theirs = processes.python(ORDER_OF_EVENTS.format(package="celery"))
     assert "on_retry 0 KeyError" in theirs

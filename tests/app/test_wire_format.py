@@ -3,6 +3,8 @@
 import base64
 import json
 
+from tests.support.marks import compares_with_newest_celery
+
 PRODUCER = """
     import os
     from datetime import UTC, datetime
@@ -53,6 +55,7 @@ def published_by(package, processes, redis_url, redis_client):
     return messages
 
 
+@compares_with_newest_celery
 def test_messages_equal_those_of_celery(processes, redis_url, redis_client):
     theirs = published_by("celery", processes, redis_url, redis_client)
     ours = published_by("potatoq", processes, redis_url, redis_client)

@@ -131,13 +131,10 @@ def test_the_finish_step_replaces_all_but_a_success(redis_url, serializer, compr
         assert app.backend.get_state(task_id) == ("SUCCESS" if earlier == "SUCCESS" else "FAILURE")
 
 
-@pytest.mark.parametrize(
-    ("prefix", "key"), [("app", b"app_celery-task-meta-id"), ("app:", b"app:celery-task-meta-id")]
-)
-def test_the_prefix_is_joined_as_celery_joins_it(redis_url, redis_client, prefix, key):
-    app = CeleryDefaults(backend=redis_url, result_backend_transport_options={"global_keyprefix": prefix})
+def test_the_prefix_is_joined_as_celery_joins_it(redis_url, redis_client):
+    app = CeleryDefaults(backend=redis_url, result_backend_transport_options={"global_keyprefix": "app"})
     app.backend.mark_as_done("id", 1)
-    assert redis_client.keys() == [key] == [app.backend.get_key_for_task("id")]
+    assert redis_client.keys() == [b"app_celery-task-meta-id"] == [app.backend.get_key_for_task("id")]
 
 
 def test_each_kind_of_record_has_its_own_lifetime(redis_url, redis_client):

@@ -71,6 +71,7 @@ def test_a_member_that_fails_on_one_side_fails_the_chord_and_calls_its_errback_o
     script = f"""
         from celery import chord
         from mixed import app, count
+        from tests.support.wait import until
 
         def step(kind, **options):
             return app.signature("random." + kind, kwargs={{"name": kind}}, **options)
@@ -78,7 +79,7 @@ def test_a_member_that_fails_on_one_side_fails_the_chord_and_calls_its_errback_o
         header = [step("fail", queue="{fails_on}"), step("task", queue="{ends_on}", countdown=1)]
         result = chord(header, step("task", queue="ours").on_error(count.s())).delay()
         for queue in "real", "ours":  # each has one slot, so what it ran before has ended
-            result.parent.get(timeout=60, propagate=False)
+            until(result.parent.ready, 60)
             step("task", queue=queue).delay().get(timeout=60)
         print(type(result.result).__name__, app.backend.client.get(result.id))
     """

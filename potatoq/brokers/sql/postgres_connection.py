@@ -61,7 +61,8 @@ class PostgresConnection:
         """Send the statements, which are one transaction unless one is open, and return their rows."""
         libpq = self._libpq
         for text, values in statements:
-            dumped, types, formats = zip(*map(_dump, values), strict=True) if values else ((), (), ())
+            columns = zip(*map(_dump, values), strict=True) if values else ((), (), ())
+            dumped, types, formats = map(list, columns)  # psycopg 3.2 takes no tuples
             if name := self._prepared.get(text):
                 libpq.send_query_prepared(name, dumped, formats, Format.BINARY)
             else:
