@@ -1,6 +1,7 @@
 """What an operator can see and change in a broker. No cost here grows with a backlog unless it says so."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -137,6 +138,13 @@ class DeadLetters(ABC):
 
     @abstractmethod
     def counts(self) -> dict[FailureGroup, int]: ...
+
+    def glance(self) -> tuple[Counter[str], bool]:
+        """Count the letters of each queue at a bounded cost, and say whether that took an estimate."""
+        counts: Counter[str] = Counter()
+        for group, count in self.counts().items():
+            counts[group.queue] += count
+        return counts, False
 
     @abstractmethod
     def replay(self, letter_id: str, outgoing: Outgoing) -> bool:

@@ -1,6 +1,5 @@
 """One look at each queue, as `status`, the dashboard and the metrics show it."""
 
-from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,12 +28,11 @@ class QueueStatus:
 def read_queues(broker: Broker, names: Collection[str], and_others: bool = False) -> list[QueueStatus]:
     """Describe the named queues, and perhaps all others that the broker knows. A backlog adds no cost."""
     paused, now = broker.state.read(PAUSED_QUEUES), broker.state.now()
-    failed: Counter[str] = Counter()
-    for group, count in broker.dead_letters.counts().items():
-        failed[group.queue] += count
+    failed, failed_is_estimate = broker.dead_letters.glance()
 
     def describe(name: str) -> QueueStatus:
         depth, estimated = broker.inspection.glance(name)
+        estimated += ("failed",) if failed_is_estimate else ()
         age = _oldest_age(broker, name, now) if depth.ready else None
         counts = (depth.ready, depth.running, depth.delayed, depth.throttled, failed[name])
         return QueueStatus(name, *counts, age, name in paused, estimated)

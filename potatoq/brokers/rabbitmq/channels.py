@@ -53,7 +53,7 @@ class Channels:
         self._standing: dict[str, Channel | None] = {}
         self._channels: dict[int, Channel] = {}
         self._spare: defaultdict[str, deque[Channel]] = defaultdict(deque)
-        self._acks: dict[Channel, list[int]] = {}
+        self.acks: dict[Channel, list[int]] = {}
         self._backlogs: dict[str, int] = {}
         self._tags = itertools.count()
         self._presence: Channel | None = None
@@ -129,13 +129,13 @@ class Channels:
     def ack(self, channel: Channel, tag: int) -> None:
         """Note an ack. It is sent after `balance`, which may first have to cancel the tap that it opens."""
         if channel.alive:
-            self._acks.setdefault(channel, []).append(tag)
+            self.acks.setdefault(channel, []).append(tag)
             channel.held -= 1
             if channel.tap and tag == channel.tapped and channel.source in self.queues:
                 self.open_taps.setdefault(channel.source, []).append(channel)
 
     def send_acks(self) -> None:
-        acks, self._acks = self._acks, {}
+        acks, self.acks = self.acks, {}
         for channel, tags in acks.items():
             if not channel.alive:
                 continue
@@ -269,7 +269,7 @@ class Channels:
         return None
 
     def _recycle(self, channel: Channel) -> None:
-        if channel.held or channel.tap or channel.awaited or channel in self._acks:
+        if channel.held or channel.tap or channel.awaited or channel in self.acks:
             return
         if len(self._channels) > self._kept:
             self.close(channel)

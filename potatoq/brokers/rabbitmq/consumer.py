@@ -22,6 +22,7 @@ from potatoq.brokers.rabbitmq.lane import RabbitMQLane
 from potatoq.brokers.rabbitmq.lines import Line
 from potatoq.brokers.rabbitmq.link import Frame, Link
 from potatoq.brokers.rabbitmq.porter import Porter
+from potatoq.brokers.rabbitmq.properties import decode_properties
 from potatoq.brokers.rabbitmq.pump import Pump
 from potatoq.brokers.rabbitmq.server import PATIENCE
 from potatoq.brokers.rabbitmq.switchboard import Caller, Switchboard
@@ -248,7 +249,7 @@ class RabbitMQConsumer(Consumer):
             self._board.receive(channel, frame)
         elif self._board.channels:
             self._board.channels.ack(channel, frame.delivery()[0])
-            if wire.decode_properties(frame.properties).get("type") == "revoke":
+            if decode_properties(frame.properties).get("type") == "revoke":
                 self._board.revokes += 1
 
     def _on_request(self, caller: Caller, request: Any) -> None:

@@ -23,6 +23,7 @@ from potatoq.brokers.inspection import DeadLetters, FailureGroup
 from potatoq.brokers.rabbitmq import topology, wire
 from potatoq.brokers.rabbitmq.errors import Locked
 from potatoq.brokers.rabbitmq.link import MAIN, Frame, Link
+from potatoq.brokers.rabbitmq.properties import decode_properties, encode_properties
 from potatoq.brokers.rabbitmq.publisher import Shipment
 from potatoq.brokers.rabbitmq.server import PATIENCE
 from potatoq.brokers.values import DeadLetter, Outgoing
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
 FINISHED, UNFINISHED = "potatoq.dead.finished", "potatoq.dead.unfinished"
 _LOCK = "potatoq.dead.lock"
 _TYPE = "potatoq.letter.1"  # the body is a line of JSON, and then the message
+_COUNTS = "dead-letters.1"  # a space in the shared state, and the role of the one who counts
+_FEW = 500
+_REST_PER_LETTER = 0.01  # seconds until they are counted again
 _LINGER_SECONDS = 0.3
 _MAX_PREFETCH = 65535
 _PRUNE_BATCH = 200
@@ -85,6 +89,23 @@ class RabbitMQDeadLetters(DeadLetters):
     def counts(self) -> dict[FailureGroup, int]:
         return dict(Counter(map(FailureGroup.of, self.scan())))
 
+    def glance(self) -> tuple[Counter[str], bool]:
+        """Of many letters, share out RabbitMQ's total as the last reading by any process found them."""
+        state = self._broker.state
+        saved: dict[str, int] = json.loads(state.read(_COUNTS).get("", "{}"))
+        last_total = sum(saved.values())
+        with self._broker.server.readers.borrowed() as link:
+            total = sum(topology.ready_in(link, name) for name in self.arguments)
+            if total < last_total and topology.census(link, _LOCK):  # a reader holds some
+                total = last_total
+        if total > _FEW and not state.lead(_COUNTS, new_id(), total * _REST_PER_LETTER) and saved:
+            return Counter({queue: round(count * total / last_total) for queue, count in saved.items()}), True
+        counts, _ = super().glance()
+        self.close()  # or every worker's metrics would wait for this reading to linger
+        if saved or counts.total() > _FEW:
+            state.write(_COUNTS, "", json.dumps(counts) if counts.total() > _FEW else None)
+        return counts, False
+
     def replay(self, letter_id: str, outgoing: Outgoing) -> bool:
         with self._open() as reading:
             if letter_id not in reading.letters:
@@ -112,7 +133,7 @@ class RabbitMQDeadLetters(DeadLetters):
     def _add(self, letter: DeadLetter, pieces: list[bytes]) -> None:
         queue, shipment = FINISHED if letter.ran_to_end else UNFINISHED, Shipment()
         life = max(0, letter.failed_at + self._limits.max_age - time.time())
-        properties = wire.encode_properties(type=_TYPE, delivery_mode=2, expiration=str(int(life * 1000)))
+        properties = encode_properties(type=_TYPE, delivery_mode=2, expiration=str(int(life * 1000)))
         facts = {**asdict(letter), "raw": None}
         for number, piece in enumerate(pieces):
             head = json.dumps([facts, number, len(pieces)]).encode()
@@ -245,7 +266,7 @@ class _Reading:
     def _note(self, frame: Frame) -> None:
         self.link.deadline, self._is_new = monotonic() + PATIENCE, True
         head, _, piece = frame.body.partition(b"\n")
-        if wire.decode_properties(frame.properties).get("type") != _TYPE:
+        if decode_properties(frame.properties).get("type") != _TYPE:
             return  # a later version's, which is put back as it is
         facts, number, total = json.loads(head)
         self._tags.setdefault(facts["id"], []).append(frame.delivery()[0])

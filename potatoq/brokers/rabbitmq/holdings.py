@@ -8,6 +8,7 @@ from typing import Any
 from potatoq.brokers.rabbitmq import wire
 from potatoq.brokers.rabbitmq.channels import Channel
 from potatoq.brokers.rabbitmq.link import Frame
+from potatoq.brokers.rabbitmq.properties import decode_properties
 from potatoq.brokers.values import Delivery, Interruption
 from potatoq.protocol.message import UnreadableMessage
 
@@ -55,7 +56,7 @@ class Held:
 
     def _read_trip(self, properties: bytes, redelivered: bool) -> None:
         try:
-            headers = wire.decode_properties(properties).get("application_headers") or {}
+            headers = decode_properties(properties).get("application_headers") or {}
         except UnreadableMessage:
             return  # a slot will bury it
         self.trip = wire.trip_of(headers)

@@ -31,6 +31,7 @@ _FRAME = Struct(">BHI")
 _METHOD = Struct(">HH")
 _CONTENT = Struct(">HHQ")
 _TAG_AND_FLAG = Struct(">QB")
+_ACK = Struct(">BHIHHQBB")  # a whole frame
 _HEARTBEAT = b"\x08\0\0\0\0\0\0\xce"
 _WITH_CONTENT = frozenset({Basic.Deliver, Basic.GetOk, Basic.Return})
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -67,13 +68,14 @@ class Link:
         self.channel_max: int = connection.channel_max
         self.deadline = math.inf
         self.outlasts_alarms = False  # whether the deadline is suspended while publishers are blocked
+        self.settled_at = 0.0  # when the queues that it has created are safe to publish to
         self.blocked = self.closed = False
         self.heard_at = self._spoke_at = monotonic()
         self.messages: deque[Frame] = deque()  # what consumers on the main channel were sent
         self.others: list[Frame] = []  # all that came on other channels
         self._frame_max: int = connection.frame_max
         self._replies: deque[Frame] = deque()
-        self._in, self._out = bytearray(), bytearray()
+        self._in, self._out = b"", bytearray()
         self._partial: dict[int, list[Any]] = {}
         self._main_is_open = False
         self._published: int | None = None  # the last sequence number, once confirms are on
@@ -86,7 +88,7 @@ class Link:
             self._put(1, channel, payload)
 
     def ack(self, channel: int, tag: int, and_earlier: bool = False) -> None:
-        self._put(1, channel, b"\0\x3c\0\x50" + _TAG_AND_FLAG.pack(tag, and_earlier))
+        self._out += _ACK.pack(1, channel, 13, *Basic.Ack, tag, and_earlier, 0xCE)
 
     def call(self, method: Method, types: str = "", *arguments: Any) -> Frame:
         """Send a method on the main channel, and return its reply or raise its refusal."""
@@ -195,15 +197,15 @@ class Link:
         if not data:
             raise self.fail("was closed by the other side")
         self.heard_at = monotonic()
-        buffer, start = self._in, 0
-        buffer += data
-        while len(buffer) - start > 7:
-            kind, channel, size = _FRAME.unpack_from(buffer, start)
-            if len(buffer) - start < size + 8:
+        data, start = self._in + data, 0
+        length = len(data)
+        while start + 7 < length:
+            kind, channel, size = _FRAME.unpack_from(data, start)
+            if (end := start + 7 + size) >= length:
                 break
-            self._assemble(kind, channel, bytes(buffer[start + 7 : start + 7 + size]))
-            start += size + 8
-        del buffer[:start]
+            self._assemble(kind, channel, data[start + 7 : end])
+            start = end + 1
+        self._in = data[start:]
 
     def tend(self) -> None:
         """Send a heartbeat if one is due, and give up on a server that has missed two."""

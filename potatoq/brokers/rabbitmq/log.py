@@ -10,9 +10,9 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from amqp.spec import Basic
 
-from potatoq.brokers.rabbitmq import wire
 from potatoq.brokers.rabbitmq.errors import Missing, NoReplica
 from potatoq.brokers.rabbitmq.link import MAIN, Frame, Link
+from potatoq.brokers.rabbitmq.properties import decode_properties, encode_properties
 from potatoq.brokers.rabbitmq.publisher import Publisher, Shipment
 from potatoq.brokers.rabbitmq.server import PATIENCE, Server
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 class Entry:
     def __init__(self, frame: Frame) -> None:
-        properties = wire.decode_properties(frame.properties)
+        properties = decode_properties(frame.properties)
         self.offset: int = properties["application_headers"]["x-stream-offset"]
         self.kind: str = properties.get("type", "mark")
         self.id, self.body = properties.get("message_id"), frame.body
@@ -84,7 +84,7 @@ class Log(Generic[State]):
 
     def _write(self, kind: str, arguments: Any, entry_id: str | None = None) -> None:
         body, shipment = zlib.compress(json.dumps(arguments).encode(), 1), Shipment()
-        properties = wire.encode_properties(type=kind, message_id=entry_id, delivery_mode=2)
+        properties = encode_properties(type=kind, message_id=entry_id, delivery_mode=2)
         shipment.add_for_ours(STREAM, _ARGUMENTS, properties, body)
         try:
             self._publisher.send(shipment)

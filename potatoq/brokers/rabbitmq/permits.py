@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from potatoq.brokers.rabbitmq import topology, wire
 from potatoq.brokers.rabbitmq.errors import Conflict, Forbidden, Nacked, NodeDown
+from potatoq.brokers.rabbitmq.properties import encode_properties
 from potatoq.brokers.shared_state import Swap
 from potatoq.brokers.values import ConcurrencyGate, Gate, RateGate
 
@@ -128,7 +129,7 @@ class Permits:
             # The first start after a lull fills the window evenly, which spaces those behind it.
             places = range(1, starts + 1) if not recent and starts <= _MOST_MADE_UP else [starts]
             stays = [str(math.ceil(milliseconds * place / starts)) for place in places]
-            pending = [wire.Packet("", name, wire.encode_properties(expiration=stay), b"") for stay in stays]
+            pending = [wire.Packet("", name, encode_properties(expiration=stay), b"") for stay in stays]
             with suppress(Nacked):
                 link.publish(pending)
         return len(pending) < len(stays)

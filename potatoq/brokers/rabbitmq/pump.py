@@ -63,6 +63,7 @@ class _Wire:
         self.end, self._poll = end, poll
         self.caller = Caller(self._reply, Rotation(()))
         self._in, self._out, self._serial = bytearray(), bytearray(), 0
+        self._was_clogged = False
 
     def serve(self, on_request: Callable[[Caller, Any], None]) -> None:
         data = self.end.recv(65536)
@@ -80,7 +81,9 @@ class _Wire:
             pass
         except OSError:  # the slot has gone, and its end of file is on the way
             self._out.clear()
-        self._poll.modify(self.end, _EVENTS[bool(self._out)])
+        if self._out or self._was_clogged:
+            self._was_clogged = bool(self._out)
+            self._poll.modify(self.end, _EVENTS[self._was_clogged])
 
     def _reply(self, value: Any) -> None:
         self._out += framed(self._serial, value)
@@ -99,7 +102,7 @@ class Pump:
         self._arrivals: list[socket.socket] = []
         self._descriptor = -1
         self._thread = threading.Thread(target=self._run, name="potatoq-amqp", daemon=True)
-        self._stopping = False
+        self._stopping = self._was_clogged = False
 
     @contextmanager
     def locked(self, wake: bool = True) -> Iterator[Switchboard]:
@@ -152,14 +155,15 @@ class Pump:
     def _loop(self) -> None:
         board, next_tick, wake_at = self._board, 0.0, 0.0
         while not self._stopping:
-            events = dict(self._poll.poll(max(0.001, min(wake_at, next_tick) - monotonic()) * 1000))
+            seconds = (wake_at if wake_at < next_tick else next_tick) - monotonic()
+            events = dict(self._poll.poll(seconds * 1000 if seconds > 0.001 else 1))
             with self._lock:
                 if ticked := monotonic() >= next_tick:
                     next_tick = monotonic() + _TICK_SECONDS
                 # Before the lanes, so that no lease is confirmed on a connection that has ended.
                 self._read_broker(events.pop(self._descriptor, 0), ticked)
-                if events:
-                    self._read_lanes(events)
+                for descriptor, event in events.items():
+                    self._read_lane(descriptor, event)
                 wake_at = board.settle()
                 self._write_broker()
                 if board.has_news:
@@ -182,26 +186,24 @@ class Pump:
     def _write_broker(self) -> None:
         if channels := self._board.channels:
             try:
-                unsent = channels.link.flush()
+                is_clogged = channels.link.flush()
             except BrokerUnavailable as outage:
                 self.detach(outage)
-            else:
-                self._poll.modify(self._descriptor, _EVENTS[unsent])
+                return
+            if is_clogged or self._was_clogged:
+                self._poll.modify(self._descriptor, _EVENTS[is_clogged])
+                self._was_clogged = is_clogged
 
-    def _read_lanes(self, events: dict[int, int]) -> None:
-        for descriptor, event in events.items():
-            wire = self._wires.get(descriptor)
-            if wire is None:
-                self._bell.silence()
-                self._greet()
-            elif event == select.POLLOUT:
+    def _read_lane(self, descriptor: int, event: int) -> None:
+        if not (wire := self._wires.get(descriptor)):
+            self._bell.silence()
+            self._greet()
+            return
+        try:
+            if event == select.POLLOUT:
                 wire.flush()
             else:
-                self._serve(wire)
-
-    def _serve(self, wire: _Wire) -> None:
-        try:
-            wire.serve(self._on_request)
+                wire.serve(self._on_request)
         except BlockingIOError:
             pass
         except ConnectionError:

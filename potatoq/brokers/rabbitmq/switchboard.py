@@ -189,10 +189,10 @@ class Switchboard:
 
     def settle(self) -> float:
         """Match messages with waiting turns, send what that calls for, and return when to do it again."""
-        if self.channels and self.channels.has_lost_messages:
-            self.channels.has_lost_messages = False
+        channels, waiting = self.channels, self._waiting
+        if channels and channels.has_lost_messages:
+            channels.has_lost_messages = False
             self.forget_lost()
-        waiting = self._waiting
         while waiting:
             turn = waiting[0]
             if turn.caller.turn is turn and not self._serve_at_once(turn):
@@ -202,10 +202,13 @@ class Switchboard:
             waiting.popleft()
         if self.ready and not all(held.announced_at for held in self.ready):
             self.has_news = True
-        if self.channels:
-            self.channels.balance(self._wanted())
-            self.channels.send_acks()
-        return min([waiting[0].until, *self.looks.values()]) if waiting else math.inf
+        if channels:
+            channels.balance(self._wanted())
+            if channels.acks:
+                channels.send_acks()
+        if not waiting:
+            return math.inf
+        return min(waiting[0].until, *self.looks.values()) if self.looks else waiting[0].until
 
     def expire(self) -> None:
         now = monotonic()
@@ -219,7 +222,7 @@ class Switchboard:
         self.ready = deque(held for held in self.ready if held.channel.alive)
 
     def _wanted(self) -> int:
-        return max(0, len(self._hungry) - len(self.ready))
+        return max(0, len(self._hungry) - len(self.ready)) if self.ready else len(self._hungry)
 
     def _serve_at_once(self, turn: Turn) -> bool:
         if self.ready and self._lease_ready(turn):

@@ -2,14 +2,9 @@
 
 import json
 from struct import Struct
-from struct import error as StructError
 from typing import Any, NamedTuple
 
-from amqp import Message as AmqpMessage
-from amqp.exceptions import FrameSyntaxError
-from amqp.serialization import decode_properties_basic
-
-from potatoq.exceptions import PublishError
+from potatoq.brokers.rabbitmq.properties import decode_properties, encode_properties
 from potatoq.protocol.message import Message, UnreadableMessage
 
 OUR_HEADERS = "potatoq-"  # all that start like this describe one trip, and no task sees them
@@ -38,24 +33,6 @@ class Trip(NamedTuple):
 
 
 FIRST_TRIP = Trip()
-
-
-def encode_properties(**properties: Any) -> bytes:
-    try:
-        return bytes(AmqpMessage(**properties)._serialize_properties())
-    except (FrameSyntaxError, StructError, TypeError, ValueError, AttributeError) as error:
-        raise PublishError(
-            "AMQP cannot carry this message. Headers hold text, 64-bit numbers, times, lists and dicts, a "
-            f"priority is 0 to 255, and an id has at most 255 bytes ({type(error).__name__})."
-        ) from None
-
-
-def decode_properties(encoded: bytes) -> dict[str, Any]:
-    try:
-        properties: dict[str, Any] = decode_properties_basic(encoded, 0)[0]
-    except Exception as error:  # such as a timestamp that Python cannot hold
-        raise UnreadableMessage(f"its AMQP headers cannot be read ({type(error).__name__})") from error
-    return properties
 
 
 def packet(message: Message, exchange: str, key: str, mandatory: bool = True) -> Packet:
