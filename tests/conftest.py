@@ -78,7 +78,8 @@ def rabbitmq_server() -> Iterator[RabbitMQServer]:
 
 
 @pytest.fixture
-def rabbitmq_url(rabbitmq_server: RabbitMQServer) -> Iterator[str]:
+def rabbitmq_url(rabbitmq_server: RabbitMQServer, monkeypatch: pytest.MonkeyPatch) -> Iterator[str]:
+    monkeypatch.setattr("potatoq.brokers.rabbitmq.topology.SETTLING_SECONDS", 0)  # this server never crashes
     yield from _lend_url(rabbitmq_server)
 
 

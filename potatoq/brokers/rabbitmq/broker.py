@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
 import weakref
@@ -85,8 +86,9 @@ class RabbitMQBroker(Broker):
             version = link.version
         is_lifted = tuple(int(part) for part in version.split(".")[:2] if part.isdigit()) >= (3, 12)
         runs = "without a time limit" if math.isinf(seconds) else f"for {seconds:g} s"
+        policy = json.dumps({"consumer-timeout": int(min(seconds + 60, 2**31 // 1000) * 1000)})
         fix = (
-            "Queues that Potatoq created are exempt. Give the others a consumer-timeout policy"
+            f"Queues that Potatoq created are exempt. Give the others a policy with {policy}"
             if is_lifted
             else "Raise consumer_timeout in rabbitmq.conf"
         )

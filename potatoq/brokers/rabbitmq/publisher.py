@@ -116,6 +116,9 @@ class Publisher:
                 link.wait(lambda: not link.blocked)
                 declare(link)
                 self._declared[need] = now + _MEMORY_SECONDS
+        if link.settled_at > now:
+            now = monotonic()
+            link.wait(lambda: False, min(link.settled_at - now, (link.deadline - now) / 2))
         if shipment.packets:
             link.publish(shipment.packets)
 

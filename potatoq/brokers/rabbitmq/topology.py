@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from hashlib import sha256
+from time import monotonic
 from typing import Any
 
 from amqp import spec
@@ -19,6 +20,9 @@ DEFAULT_CONSUMER_TIMEOUT = 1800
 NO_CONSUMER_TIMEOUT = {"x-consumer-timeout": 2**31 - 1}
 # Listing a queue counts as delivering its messages, and RabbitMQ 4 drops one after 20 deliveries.
 REPLICATED = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
+# RabbitMQ saves a new quorum queue's name only after this long. If it crashes before that, the queue
+# never gets a leader again, and the messages that it confirmed are gone.
+SETTLING_SECONDS = 1.1
 CLASSIC = {"x-queue-type": "classic"}  # whatever the default of the virtual host is
 
 
@@ -60,6 +64,7 @@ def ready_in(link: Link, name: str) -> int:
 def ensure_queue(link: Link, name: str, arguments: dict[str, Any]) -> None:
     if census(link, name) is None:
         create_queue(link, name, arguments)
+        _note_new(link, arguments)
 
 
 def ensure_exchange(
@@ -91,6 +96,7 @@ def declare(link: Link, queue: Queue, report_conflict: bool = False) -> None:
     existed = census(link, queue.name) is not None
     if not existed:
         _create(link, queue)
+        _note_new(link, queue.queue_arguments or {})
     elif report_conflict:
         try:
             with suppress(Forbidden):
@@ -110,6 +116,11 @@ def bindings_of(queue: Queue) -> list[tuple[Any, str, dict[str, Any] | None]]:
     listed = [(queue.exchange, queue.routing_key, queue.binding_arguments)]
     listed += [(binding.exchange, binding.routing_key, binding.arguments) for binding in queue.bindings]
     return [(exchange, key or "", more) for exchange, key, more in listed if exchange and exchange.name]
+
+
+def _note_new(link: Link, arguments: dict[str, Any]) -> None:
+    if arguments.get("x-queue-type") == "quorum":
+        link.settled_at = monotonic() + SETTLING_SECONDS
 
 
 def _create(link: Link, queue: Queue) -> None:

@@ -41,6 +41,13 @@ class Vhost(ExitStack):
     def take(self, name):
         return kombu.Queue(name).bind(self.connection.default_channel).get(no_ack=True)
 
+    def url_of_user(self, allowed):
+        """Return the URL of a new user who may use the names that match this pattern."""
+        user, rights = f"user-{self.name}", {"configure": allowed, "write": allowed, "read": allowed}
+        self.server.api("PUT", f"users/{user}", json.dumps({"password": "pw", "tags": ""}))
+        self.server.api("PUT", f"permissions/{self.name}/{user}", json.dumps(rights))
+        return self.server.url(self.name).replace("guest:guest", f"{user}:pw")
+
     def queues(self):
         listed = json.loads(self.server.api("GET", f"queues/{self.name}?disable_stats=true"))
         return {one["name"]: one for one in listed}

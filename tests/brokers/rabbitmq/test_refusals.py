@@ -1,6 +1,5 @@
 """Bad input gets an error that names its cause."""
 
-import json
 import uuid
 
 import pytest
@@ -33,17 +32,8 @@ def test_an_unescaped_password_is_named_and_not_shown(harness):
     assert "hun" not in str(caught.value)
 
 
-@pytest.fixture
-def restricted(harness, vhost, rabbitmq_url):
-    """The broker of a user who may use the queue "q", and nothing else."""
-    user, allowed = f"user-{vhost.name}", r"^(q|amq\.default)$"
-    vhost.server.api("PUT", f"users/{user}", json.dumps({"password": "pw", "tags": ""}))
-    rights = {"configure": allowed, "write": allowed, "read": allowed}
-    vhost.server.api("PUT", f"permissions/{vhost.name}/{user}", json.dumps(rights))
-    return harness.open(url=rabbitmq_url.replace("guest:guest", f"{user}:pw"))
-
-
-def test_a_missing_permission_is_named(restricted):
+def test_a_missing_permission_is_named(harness, vhost):
+    restricted = harness.open(url=vhost.url_of_user(r"^(q|amq\.default)$"))
     assert restricted.publish([task("t")], PATIENCE) == {}
     with pytest.raises(PublishError, match=r"ACCESS_REFUSED.*'other'"):
         restricted.publish([task("t", "other")], PATIENCE)

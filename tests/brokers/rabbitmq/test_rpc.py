@@ -1,12 +1,13 @@
 """The rpc:// backend, between either make of producer and of worker."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from potatoq import Potatoq
 from potatoq.canvas import chord
-from potatoq.exceptions import ImproperlyConfigured
+from potatoq.exceptions import ImproperlyConfigured, NotRegistered, TimeoutError
 from tests.celery_interop.cluster import Cluster
 from tests.support.processes import Processes
 from tests.support.wait import until
@@ -33,6 +34,22 @@ def test_threads_share_handles_and_see_each_state(cluster):
         handles = list(threads.map(lambda key: cluster.send("quick", key), keys))
         assert list(threads.map(lambda handle: handle.get(60), reversed(handles))) == keys[::-1]
     assert result.get(60) == "a"
+
+
+def test_results_can_be_awaited(cluster):
+    async def await_results():
+        keys = [str(number) for number in range(10)]
+        assert await asyncio.gather(*(cluster.send("quick", key).aget(60) for key in keys)) == keys
+        gated = cluster.send("gated", "t")
+        with pytest.raises(TimeoutError):
+            await gated.aget(0.1)
+        cluster.open("t")
+        assert await gated.aget(60) == "a"
+        with pytest.raises(NotRegistered):
+            await cluster.send("unknown").aget(60)
+
+    cluster.worker()
+    asyncio.run(await_results())
 
 
 def test_results_outlast_the_callers_connection(cluster, proxy):

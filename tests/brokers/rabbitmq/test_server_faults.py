@@ -8,7 +8,8 @@ import pytest
 
 from potatoq.brokers.broadcast import Topic
 from potatoq.brokers.values import Park
-from potatoq.exceptions import BrokerUnavailable, PublishError
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
+from tests.brokers.rabbitmq.helpers import QUORUM, Vhost, queue, task_for
 from tests.contract.harness import PATIENCE, Harness, letter, message, numbered, task
 from tests.support.proxy import Proxy
 from tests.support.servers import RabbitMQServer
@@ -16,6 +17,7 @@ from tests.support.wait import happens, until
 from tests.worker.cluster import Cluster
 
 MAX_MESSAGE = 2**21
+MAX_CHANNELS = 16
 
 
 class TlsServer(RabbitMQServer):
@@ -29,10 +31,15 @@ class TlsServer(RabbitMQServer):
         subprocess.run(
             [*request.split(), "-keyout", key, "-out", self.certificate], check=True, capture_output=True
         )
+        # A step of the delay ladder that fails while the server starts would be repeated after 180 s.
+        (self.directory / "advanced.config").write_text(
+            "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 2000}]}]."
+        )
         self.config = (
             f"listeners.ssl.1 = 127.0.0.1:{self.tls_port}",
             f"ssl_options.certfile = {self.certificate}",
             f"ssl_options.keyfile = {key}",
+            f"channel_max = {MAX_CHANNELS}",
             f"max_message_size = {MAX_MESSAGE}",
         )
 
@@ -84,6 +91,25 @@ def test_a_message_above_the_size_limit_is_refused_and_one_at_it_can_be_dead_let
         assert [one.raw for one in harness.broker.dead_letters.find("l")] == [delivery.raw]
 
 
+@pytest.mark.parametrize("count", [1, 8], ids=["tapped", "fetched"])
+def test_more_tasks_can_run_than_the_server_allows_channels(url, count):
+    with Harness(url) as harness:
+        worker, running = harness.worker(), []
+        for name in numbered(2 * MAX_CHANNELS):
+            harness.publish(name)
+            running += until(lambda: worker.try_claim(count))
+        harness.publish(*numbered(3, "later"))
+        assert all(map(worker.finish, running))
+        assert worker.take(3) == numbered(3, "later")
+        worker.close()
+        assert harness.broker.inspection.depth("q").ready == 0
+
+
+def test_more_queues_than_there_are_channels_for_are_refused_with_the_fix(url):
+    with Harness(url) as harness, pytest.raises(ImproperlyConfigured, match=r"need 18 channels.*channel_max"):
+        harness.worker(*"abcde")
+
+
 def test_under_a_memory_alarm_publishing_fails_and_workers_keep_draining(server, url):
     with Harness(url) as harness, ThreadPoolExecutor(1) as threads:
         parker = harness.worker()
@@ -111,39 +137,59 @@ def test_under_a_memory_alarm_publishing_fails_and_workers_keep_draining(server,
         assert newcomer.take(2) == ["parked", "after"]
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(600)
+def test_a_run_past_the_consumer_timeout_is_repeated_and_the_cause_is_named(server, url):
+    def set_timeout(milliseconds, tick):
+        settings = f"[{{consumer_timeout, {milliseconds}}}, {{channel_tick_interval, {tick}}}]"
+        server.ctl("eval", f"application:set_env([{{rabbit, {settings}}}]).")
+
+    with Harness(url) as harness, Vhost(server, url) as vhost:
+        vhost.declare(queue())  # as Celery does, so it is not exempt
+        harness.publish("t")
+        set_timeout(500, tick=100)
+        harness.callback(set_timeout, 1_800_000, tick=60_000)
+        worker = harness.worker("q", "other")  # with two queues, it fetches
+        (slow,) = until(worker.try_claim)
+        until(lambda: worker.consumer.renew([slow.token]))
+        with pytest.raises(ImproperlyConfigured, match="longer than consumer_timeout"):
+            worker.wait()
+        assert worker.claim().interrupted_runs == 1
+
+
 def test_every_accepted_task_runs_although_the_broker_is_killed_under_load(server, url, processes):
-    queues = {"celery": {}, "safe": {"queue_arguments": {"x-queue-type": "quorum"}}}
+    queues = {"celery": {}, "safe": {"queue_arguments": QUORUM}}
     with Cluster(processes, url, "disabled") as cluster:
-        cluster.client.conf.update(task_queues=queues, task_publish_timeout=1)
+        cluster.client.conf.update(task_queues=queues)
         worker, accepted = cluster.worker(slots=2, task_queues=queues), set()
 
         def send(key, **options):
             try:
-                cluster.send("quick", key, **options)
+                cluster.send("quick", key, retry=False, **options)
             except PublishError:
                 return False
             accepted.add(key)
             return True
 
-        until(lambda: send("delayed", countdown=6), 60)
-        until(lambda: send("held", queue="safe"), 60)
+        def missing():
+            return (accepted | {"running"}) - {note.key for note in cluster.notes("finish")}
+
+        backlog = [queue("idle"), queue("idle-quorum", queue_arguments=QUORUM)]
+        cluster.client.broker.publish([task_for(one) for one in backlog], PATIENCE)
         cluster.begin("gated", "running")
         with ThreadPoolExecutor(2) as threads:
             floods = [
                 threads.submit(lambda name=name: all(send(key, queue=name) for key in numbered(10**5, name)))
                 for name in queues
             ]
-            until(lambda: len(accepted) > 100 or any(flood.done() for flood in floods), 60)
+            until(lambda: len(accepted) > 50 or any(flood.done() for flood in floods), 60)
+            until(lambda: send("delayed", countdown=2), 60)  # into quorum queues that are new
             server.kill()
         cluster.open("running")
         server.start()
         until(lambda: send("after"), 60)
-
-        def missing():
-            return (accepted | {"running"}) - {note.key for note in cluster.notes("finish")}
-
-        happens(lambda: not missing(), 240)  # RabbitMQ 3.10 retries a step of the delay ladder after 180 s
+        happens(lambda: not missing(), 90)
         assert missing() == set()
         assert worker.alive()
+
+    # Only a quorum queue still knows what it never delivered, which decides for an at-most-once task.
+    with Harness(url) as harness:
+        assert [harness.worker(one).claim().interrupted_runs for one in backlog] == [1, 0]

@@ -1,6 +1,7 @@
 """Shared state in the stream, and beside it in a store."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -13,6 +14,7 @@ from potatoq.brokers.shared_state import Swap
 from potatoq.brokers.values import (
     BrokerConfig,
     ConcurrencyGate,
+    DeadLetter,
     DeadLetterLimits,
     Outgoing,
     Route,
@@ -142,6 +144,25 @@ def test_readers_of_dead_letters_take_turns_and_each_sees_all(harness):
         assert len(readers[number % 2].find("l")) == 1
         if number > 1:
             readers[number % 2].close()
+
+
+def test_many_dead_letters_are_read_once_for_all_who_count_them(harness, monkeypatch):
+    def bury(*ids):
+        for name in ids:
+            harness.broker.dead_letters.add(DeadLetter(name, name[0], b"", "failed", time.time(), True))
+
+    monkeypatch.setattr(dead_letters, "_FEW", 2)
+    monkeypatch.setattr(dead_letters, "_REST_PER_LETTER", HOUR)
+    counter, other = harness.broker.dead_letters, harness.open().dead_letters
+    bury("a1", "a2", "b1")
+    assert counter.glance() == ({"a": 2, "b": 1}, False)
+    bury("a3", "a4", "b2")
+    with monkeypatch.context() as patch:
+        patch.setattr(other, "counts", None)
+        assert other.glance() == ({"a": 4, "b": 2}, True)
+    counter.delete(["a1", "a2", "a3", "a4", "b1"])
+    counter.close()
+    assert other.glance() == ({"b": 1}, False)
 
 
 def test_a_changed_byte_limit_of_dead_letters_is_reported(harness):

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from functools import partial
 
 import pytest
 from kombu import Exchange, Queue, binding
@@ -89,19 +90,12 @@ def test_a_busy_worker_holds_only_what_it_runs(harness, vhost, names, options):
     until(lambda: sum(map(vhost.ready, names)) == 5 * len(names) - 3)
 
 
-@pytest.mark.parametrize("count", [1, 8], ids=["tapped", "fetched"])
-def test_many_running_tasks_share_channels(harness, vhost, monkeypatch, count):
-    monkeypatch.setattr(channels, "_KEPT_CHANNELS", 4)
+def test_thousands_of_running_tasks_fit_the_default_number_of_channels(harness):
     worker, running = harness.worker(), []
-    for name in numbered(20):
-        harness.publish(name)
-        running += until(lambda: worker.try_claim(count))
-    assert len({held.channel for held in worker.consumer._board.leases.values()}) <= 4
-    harness.publish(*numbered(3, "later"))
-    assert all(map(worker.finish, running))
-    assert worker.take(3) == numbered(3, "later")
-    worker.close()
-    assert vhost.ready("q") == 0
+    harness.publish(*numbered(2500))
+    while len(running) < 2500:
+        running += until(partial(worker.try_claim, 1 if len(running) < 300 else 64))
+    assert worker.consumer.renew([one.token for one in running]) == set()
 
 
 def test_a_tap_that_is_cancelled_as_soon_as_it_is_opened_does_not_crash_the_server(harness, vhost):

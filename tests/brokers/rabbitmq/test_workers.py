@@ -106,6 +106,20 @@ def test_slots_that_share_a_process_hold_no_more_than_their_number(cluster, pool
     until(lambda: cluster.depth().ready == 13)
 
 
+@pytest.mark.parametrize("pool", ["threads", "asyncio"])
+def test_slots_that_share_a_process_end_tasks_in_every_way(cluster, pool):
+    cluster.flags = ["-P", pool]
+    cluster.worker(slots=4, task_annotations={"jobs.quick": {"rate_limit": "20/s"}})
+    slow = cluster.send(cluster.waiting_task, "slow", time_limit=0.3)
+    throttled = [cluster.send("quick", key) for key in "abcdefgh"]
+    assert cluster.send("act", "again", "retry").get(60) == "retry"
+    assert cluster.dead_letter(cluster.send("unknown")).reason == "unknown_task"
+    with pytest.raises(TimeLimitExceeded):
+        slow.get(60)
+    assert [result.get(60) for result in throttled] == list("abcdefgh")
+    assert [len(cluster.notes("finish", key)) for key in "abcdefgh"] == [1] * 8
+
+
 def test_a_paused_queue_is_left_alone_until_it_is_resumed(cluster):
     cluster.client.broker.state.write("paused_queues", "celery", "{}")
     result = cluster.send("quick", "t")
