@@ -15,7 +15,7 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from potatoq.brokers.contract import Lane
-from potatoq.brokers.rabbitmq import ladder, wire
+from potatoq.brokers.rabbitmq import wire
 from potatoq.brokers.rabbitmq.errors import Nacked, Unconfirmed
 from potatoq.brokers.rabbitmq.holdings import delivery_of
 from potatoq.brokers.rabbitmq.lines import Line
@@ -205,19 +205,19 @@ class RabbitMQLane(Lane):
             time.sleep(0.2)
 
     def _park(self, delivery: Delivery, park: Park) -> None:
-        publisher, index, shipment = self._broker.publisher, self._broker.delay_index, Shipment()
-        seconds = ladder.whole_seconds(park.due - time.time(), publisher.longest_delay)
-        trip = _trip(delivery)
-        if index and seconds > 0:
+        publisher, index, trip = self._broker.publisher, self._broker.delay_index, _trip(delivery)
+        if index and park.due > time.time():
             trip = trip._replace(ticket=index.enter(park.message, delivery.queue, park.due))
-        shipment.add_for_queue(wire.copy_of(park.message, trip), delivery.queue, seconds)
+        copy = wire.copy_of(park.message, trip)
+        shipment = publisher.shipment_at(park.due, copy, delivery.queue)
+        if publisher.declare(shipment):  # which took time
+            shipment = publisher.shipment_at(park.due, copy, delivery.queue)
         (packet,) = shipment.packets
-        if seconds > 0 and len(delivery.raw) < _SMALL_BYTES:
-            publisher.declare(shipment)
-            if self._ask("park", delivery.token, tuple(packet)):
-                self._finished.add(delivery.token)
-                return
-        self._send_follow_ups(shipment)
+        is_light = packet.exchange and len(delivery.raw) < _SMALL_BYTES
+        if is_light and self._ask("park", delivery.token, tuple(packet)):
+            self._finished.add(delivery.token)
+        else:
+            self._send_follow_ups(shipment)
 
     def _free_permits(self, tokens: Collection[str]) -> None:
         for token in tokens:

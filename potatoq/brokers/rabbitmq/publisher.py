@@ -12,7 +12,7 @@ from potatoq.brokers.rabbitmq import ladder, topology, wire
 from potatoq.brokers.rabbitmq.errors import Conflict, Forbidden, Locked, Missing, Nacked
 from potatoq.brokers.rabbitmq.link import Link
 from potatoq.brokers.rabbitmq.server import PATIENCE, Server
-from potatoq.brokers.values import Outgoing
+from potatoq.brokers.values import Outgoing, Route
 from potatoq.exceptions import BrokerUnavailable, PublishError
 from potatoq.protocol.message import Message
 
@@ -72,15 +72,19 @@ class Publisher:
             shipment.add(outgoing, self.longest_delay)
         return shipment
 
+    def shipment_at(self, due: float, message: Message, queue: str) -> Shipment:
+        return self.shipment([Outgoing(message, Route("", queue), due)])
+
     def queue_names(self) -> set[str]:
         """Return the app's queues that this process has declared."""
         return {need[0] for need in list(self._declared) if isinstance(need, tuple) and len(need) == 3}
 
-    def declare(self, shipment: Shipment) -> None:
-        """Declare what a shipment needs, and send none of it."""
+    def declare(self, shipment: Shipment) -> bool:
+        """Declare what a shipment needs, send none of it, and return whether there was anything to do."""
         now = monotonic()
-        if any(self._declared.get(need, 0) <= now for need in shipment.needs):
+        if is_needed := any(self._declared.get(need, 0) <= now for need in shipment.needs):
             self.send(Shipment(needs=shipment.needs), outlasts_alarms=True)
+        return is_needed
 
     def publish(self, shipment: Shipment, timeout: float, retry: bool) -> None:
         """Send for a caller, who gets `PublishError` for whatever has gone wrong by the deadline."""
