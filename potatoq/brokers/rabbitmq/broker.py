@@ -68,7 +68,10 @@ class RabbitMQBroker(Broker):
     def check(self) -> list[str]:
         warnings = []
         with self.server.readers.borrowed() as link:
-            for name, arguments in self.dead_letters.arguments.items():
+            for name, arguments in {
+                **self.dead_letters.arguments,
+                ladder.STRAYS: topology.REPLICATED,
+            }.items():
                 try:
                     topology.create_queue(link, name, arguments)
                 except Conflict as conflict:

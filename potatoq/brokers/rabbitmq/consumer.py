@@ -274,6 +274,8 @@ class RabbitMQConsumer(Consumer):
         match request:
             case "take from", line, token:
                 board.take_from(caller, line, token)
+            case "has line", line:
+                caller.reply(Line.loads(line) in board.looks)
             case "look again", line, seconds:
                 board.look_again(line, seconds)
             case "joined", line, seconds if Line.loads(line) not in board.looks:

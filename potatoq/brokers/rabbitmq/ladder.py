@@ -6,6 +6,7 @@ has a header for each bit of its delay, and waits at those levels on its way dow
 
 import math
 from dataclasses import replace
+from itertools import takewhile
 
 from amqp import spec
 from kombu import Queue
@@ -52,7 +53,8 @@ def declare_level(link: Link, level: int) -> None:
 
 
 def count(link: Link) -> int:
-    return sum(topology.ready_in(link, level_name(level)) for level in range(LEVELS))
+    levels = (topology.census(link, level_name(level)) for level in range(LEVELS))
+    return sum(found[0] for found in takewhile(bool, levels) if found)  # RabbitMQ logs each that is missing
 
 
 def declare_celerys(link: Link, queues: list[Queue], queue_type: str) -> None:

@@ -96,11 +96,11 @@ class RabbitMQLane(Lane):
             ahead = [gate for gate in gates if gate not in self._passed.get(token, ())]
             if not ahead:
                 return True
-            line, length = lines.reachable(Line(delivery.queue, tuple(gates)))
-            if not length and self._pass(ahead, token):
+            line = Line(delivery.queue, tuple(gates))
+            if not self._ask("has line", line.text) and self._pass(ahead, token):
                 self._tell("passed", token, tuple(one.key for one in ahead if type(one) is ConcurrencyGate))
                 return True
-            self._join(line, delivery, message)
+            self._join(lines.reachable(line), delivery, message)
         line = self._joined[token]
         lines.enlist(line)
         self._tell("joined", line.text, line.pause(passed=False))

@@ -78,12 +78,13 @@ class Lines:
             return self._count(line)
         return 0
 
-    def reachable(self, line: Line) -> tuple[Line, int]:
-        """Return the line to join just now, and its length."""
+    def reachable(self, line: Line) -> Line:
+        """Return the line to join just now."""
         try:
-            return line, self._count(line)
+            self._count(line)
         except NodeDown:
             return self.reachable(replace(line, spare=line.spare + 1))
+        return line
 
     def join(self, line: Line, message: Message) -> None:
         packet, shipment = wire.packet(message, "", line.name), Shipment()
@@ -95,6 +96,8 @@ class Lines:
         if line not in self._listed:
             # A new value each time, so that whoever saw the line empty cannot unlist it.
             self._broker.state.write(_SPACE, line.text, new_id())
+            if not line.limits:
+                self._listed.add(line)
 
     def of(self, queues: Collection[str]) -> list[Line]:
         return [line for line in self._all() if line.queue in queues]

@@ -3,7 +3,6 @@
 import pytest
 
 from potatoq.canvas import chord, group
-from potatoq.exceptions import ChordError
 from potatoq.worker.embedded import EmbeddedWorker
 from tests.canvas.conftest import define_tasks, new_app
 from tests.support.wait import until
@@ -19,6 +18,6 @@ def test_each_kind_of_workflow_runs(rabbitmq_url, redis_url):
             nested = chord([t.add.s(1, 1) | t.add.s(1), chord([t.echo.s(4), t.echo.s(5)], t.total.s())])
             assert nested(t.total.s()).get(60) == 12
             assert t.become.delay(group(t.echo.s(1), t.echo.s(2)) | t.total.s()).get(60) == 3
-            with pytest.raises(ChordError):
+            with pytest.raises(ValueError, match="boom"):
                 chord([t.echo.s(1), t.fail.s()], t.total.s().on_error(t.note_failure.s())).delay().get(60)
             assert until(lambda: t.seen)

@@ -1,5 +1,6 @@
 """Throttled and parked tasks when something fails halfway, or RabbitMQ refuses a limit's queue."""
 
+import re
 import time
 from unittest.mock import Mock
 
@@ -63,6 +64,16 @@ def test_a_turn_that_is_repeated_after_a_failure_still_says_that_its_task_finish
         patch.setattr(worker.lane, "_vouch_for", Mock(side_effect=BrokerUnavailable))
         worker.finish(delivery)
     assert worker.finish(delivery)
+
+
+def test_tasks_within_their_rate_leave_no_errors_in_the_servers_log(harness, vhost):
+    worker = harness.worker()
+    harness.publish(*numbered(3))
+    for number in range(3):
+        assert worker.admit(worker.claim(), RateGate(f"quiet-{number}", 1))
+    assert not re.search(
+        rf"no queue 'potatoq.throttled.* '{vhost.name}'", vhost.server.log.read_text("latin-1")
+    )
 
 
 def test_a_hand_back_moves_no_more_than_its_limit(harness):
