@@ -10,7 +10,7 @@ from potatoq.brokers.broadcast import Topic
 from potatoq.brokers.values import Park
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
 from tests.brokers.rabbitmq.helpers import QUORUM, Vhost, queue, task_for
-from tests.contract.harness import PATIENCE, Harness, letter, message, numbered, task
+from tests.contract.harness import HOUR, PATIENCE, Harness, letter, message, numbered, task
 from tests.support.proxy import Proxy
 from tests.support.servers import RabbitMQServer
 from tests.support.wait import happens, until
@@ -112,7 +112,7 @@ def test_more_queues_than_there_are_channels_for_are_refused_with_the_fix(url):
 
 def test_under_a_memory_alarm_publishing_fails_and_workers_keep_draining(server, url):
     with Harness(url) as harness, ThreadPoolExecutor(1) as threads:
-        parker = harness.worker()
+        parker = harness.worker(lease_seconds=HOUR)
         harness.publish("parked", *numbered(5))
         delivery = parker.claim()
         server.ctl("set_vm_memory_high_watermark", "0.0000001")
