@@ -53,7 +53,7 @@ def refusal(code: int, text: str) -> Exception:
     if code == 403:
         return Forbidden(
             f"{said} The user needs configure, write and read permission on the app's queues and "
-            r"exchanges, and on names that match ^potatoq\."
+            r"exchanges, those for commands (pidbox) and events included, and on names that match ^potatoq\."
         )
     if code == 406 and "message size" in text:
         return Conflict(f"{said} Pass large data by reference, or raise max_message_size on the server.")

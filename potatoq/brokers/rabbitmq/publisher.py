@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from potatoq.brokers.rabbitmq import ladder, topology, wire
-from potatoq.brokers.rabbitmq.errors import Conflict, Forbidden, Locked, Missing, Nacked
+from potatoq.brokers.rabbitmq.errors import Conflict, Forbidden, Locked, Missing, Nacked, Unconfirmed
 from potatoq.brokers.rabbitmq.link import Link
 from potatoq.brokers.rabbitmq.server import PATIENCE, Server
 from potatoq.brokers.values import Outgoing, Route
@@ -88,13 +88,14 @@ class Publisher:
 
     def publish(self, shipment: Shipment, timeout: float, retry: bool) -> None:
         """Send for a caller, who gets `PublishError` for whatever has gone wrong by the deadline."""
-        deadline = monotonic() + timeout
+        deadline, doubt = monotonic() + timeout, ""
         while True:
             try:
                 return self.send(shipment, deadline - monotonic())
             except BrokerUnavailable as error:
+                if isinstance(error, Unconfirmed):
+                    doubt = " The message may still arrive."
                 if not retry or monotonic() + _RETRY_SECONDS >= deadline:
-                    doubt = "" if isinstance(error, Nacked) else " The message may still arrive."
                     raise PublishError(f"The broker did not confirm the message. {error}{doubt}") from error
             time.sleep(_RETRY_SECONDS)
 

@@ -49,6 +49,16 @@ def test_an_argument_that_the_server_refuses_is_named(harness):
         harness.worker(impossible)
 
 
+def test_a_message_is_said_to_be_in_doubt_only_if_it_was_sent(harness, proxy):
+    broker = harness.open(url=proxy.url)
+    proxy.lose_reply_to(b"proj.add")
+    with pytest.raises(PublishError, match="may still arrive"):
+        broker.publish([task("t")], PATIENCE, retry=False)
+    proxy.refuse()
+    with pytest.raises(PublishError, match=r"Cannot reach(?!.*may still arrive)"):
+        broker.publish([task("t")], PATIENCE, retry=False)
+
+
 def test_a_full_queue_is_named(harness):
     small = queue(max_length=1, queue_arguments={"x-overflow": "reject-publish"})
     harness.publish(task_for(small, "first"))

@@ -117,11 +117,11 @@ def test_under_a_memory_alarm_publishing_fails_and_workers_keep_draining(server,
         delivery = parker.claim()
         server.ctl("set_vm_memory_high_watermark", "0.0000001")
         try:
-            with pytest.raises(PublishError, match=r"alarm.*may still arrive"):
+            with pytest.raises(PublishError, match="alarm"):
                 until(lambda: harness.broker.publish([task("unsure", "other")], 2))
             huge = task("huge", "other")
             huge.message.body = bytes(MAX_MESSAGE)
-            with pytest.raises(PublishError, match="alarm"):
+            with pytest.raises(PublishError, match=r"alarm.*may still arrive"):
                 harness.open().publish([huge] * 8, 3)
             with pytest.raises(BrokerUnavailable, match="alarm"):
                 harness.broker.broadcast.send(Topic("event", "celeryev"), "key", message("event"))
