@@ -71,3 +71,8 @@ def delivery_of(token: str, fields: tuple[Any, ...]) -> Delivery:
     """Read what `Held.for_lane` gave. The receipt is the ticket of a delayed task."""
     queue, raw, claimed_at, runs, cause, ticket, expedited = fields
     return Delivery(token, queue, raw, claimed_at, None, runs, _CAUSES.get(cause), expedited, ticket)
+
+
+def trip_of(delivery: Delivery) -> wire.Trip:
+    """Return what a copy of a delivery must remember."""
+    return wire.Trip(delivery.interrupted_runs, delivery.interruption, None, delivery.expedited)

@@ -6,25 +6,22 @@ checks its lease, waits for confirms, and acknowledges last. A crash in between 
 
 from __future__ import annotations
 
-import socket
 import time
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from functools import cached_property, partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from potatoq.brokers.contract import Lane
 from potatoq.brokers.rabbitmq import wire
+from potatoq.brokers.rabbitmq.admission import Admission
 from potatoq.brokers.rabbitmq.errors import Nacked, Unconfirmed
-from potatoq.brokers.rabbitmq.holdings import delivery_of
+from potatoq.brokers.rabbitmq.holdings import delivery_of, trip_of
+from potatoq.brokers.rabbitmq.intercom import LaneEnd
 from potatoq.brokers.rabbitmq.lines import Line
 from potatoq.brokers.rabbitmq.publisher import Shipment
-from potatoq.brokers.rabbitmq.pump import framed, unframe
 from potatoq.brokers.rabbitmq.server import PATIENCE
 from potatoq.brokers.values import (
     NOTHING_REVOKED,
-    ConcurrencyGate,
     DeadLetter,
     Delivery,
     Gate,
@@ -45,19 +42,11 @@ _ID_HEADER = b"\x02idS"
 
 class RabbitMQLane(Lane):
     def __init__(self, broker: RabbitMQBroker, descriptor: int) -> None:
-        self._broker, self._descriptor = broker, descriptor
-        self._passed: dict[str, list[Gate]] = {}  # by token
+        self._broker, self._supervisor = broker, LaneEnd(descriptor)
+        self._admission = Admission(broker, self._supervisor)
         self._sent: set[str] = set()  # the tokens whose messages a repeated turn must not send again
         self._finished: set[str] = set()  # those that ended well before the turn could say so
-        self._joined: dict[str, Line] = {}  # by the tokens whose messages a repeated admit must not send
-        self._revokes = self._serial = 0
-
-    @cached_property
-    def _end(self) -> socket.socket:
-        """Made in the slot's process, since a gevent socket belongs to the loop that made it."""
-        end = socket.socket(fileno=self._descriptor)
-        end.settimeout(None)
-        return end
+        self._revokes = 0
 
     def turn(
         self, settlements: Sequence[Settlement], tokens: Sequence[str], woken_by: Collection[str] = ()
@@ -69,9 +58,9 @@ class RabbitMQLane(Lane):
                 self._send_outcome(settlement)
                 self._sent.add(token)
             done.append(token)
-        if self._passed:
-            self._free_permits(done)
-        verdicts, claimed, revokes, line = self._ask("turn", done, list(tokens), self.queues, True)
+        if self._admission.passed:
+            self._admission.free(done)
+        verdicts, claimed, revokes, line = self._supervisor.ask("turn", done, list(tokens), self.queues, True)
         if self._finished:
             verdicts = [held or token in self._finished for token, held in zip(done, verdicts, strict=True)]
         try:
@@ -84,81 +73,36 @@ class RabbitMQLane(Lane):
         return verdicts, deliveries
 
     def release(self, tokens: Collection[str]) -> None:
-        self._free_permits(tokens)
-        self._ask("release", list(tokens))
+        self._admission.free(tokens)
+        self._supervisor.ask("release", list(tokens))
 
     def admit(self, delivery: Delivery, message: Message, gates: Sequence[Gate]) -> bool:
-        token, lines = delivery.token, self._broker.lines
-        if not self._ask("holds", token):
-            self._joined.pop(token, None)
-            return False
-        if token not in self._joined:
-            ahead = [gate for gate in gates if gate not in self._passed.get(token, ())]
-            if not ahead:
-                return True
-            line = Line(delivery.queue, tuple(gates))
-            if not self._ask("has line", line.text) and self._pass(ahead, token):
-                self._tell("passed", token, tuple(one.key for one in ahead if type(one) is ConcurrencyGate))
-                return True
-            self._join(lines.reachable(line), delivery, message)
-        line = self._joined[token]
-        lines.enlist(line)
-        self._tell("joined", line.text, line.pause(passed=False))
-        del self._joined[token]
-        self.turn([Settlement(delivery)], [])
-        return False
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._end.shutdown(socket.SHUT_RDWR)  # other slots have inherited the descriptor
-        self._end.close()
-
-    def _pass(self, gates: Sequence[Gate], token: str) -> bool:
-        if passed := self._broker.permits.take(gates, token, partial(self._ask, "start")):
-            self._passed.setdefault(token, []).extend(gates)
+        if not (passed := self._admission.admit(delivery, message, gates)):
+            self.turn([Settlement(delivery)], [])
         return passed
 
-    def _join(self, line: Line, delivery: Delivery, message: Message) -> None:
-        try:
-            self._broker.lines.join(line, wire.copy_of(message, _trip(delivery)))
-        except Unconfirmed:
-            self._tell("doubt", delivery.token)
-        except PublishError as error:
-            raise BrokerUnavailable(f"The task cannot wait in RabbitMQ, so its slot waits. {error}") from None
-        self._joined[delivery.token] = line
+    def close(self) -> None:
+        self._supervisor.close()
 
     def _deliveries(
         self, tokens: Sequence[str], claimed: list[Any], revokes: int, line: str
     ) -> list[Delivery]:
         if line:
-            claimed, revokes = self._take_from(Line.loads(line), tokens[0])
+            claimed, revokes = self._admission.take_from(Line.loads(line), tokens[0])
         deliveries = list(map(delivery_of, tokens, claimed))
         while self._drop_void(deliveries) if deliveries else line:
-            _, claimed, revokes, line = self._ask("turn", [], list(tokens), self.queues, False)
+            _, claimed, revokes, line = self._supervisor.ask("turn", [], list(tokens), self.queues, False)
             deliveries = list(map(delivery_of, tokens, claimed))
         if self._broker.log:
             self._vouch_for(self._broker.log, deliveries, revokes)
         return deliveries
-
-    def _take_from(self, line: Line, token: str) -> tuple[list[Any], int]:
-        if not self._broker.lines.length(line):
-            self._tell("look again", line.text, None)
-            return [], 0
-        passed = self._pass(line.gates, token)
-        self._tell("look again", line.text, line.pause(passed))
-        if not passed:
-            return [], 0
-        _, claimed, revokes, _ = self._ask("take from", line.text, token)
-        if not claimed:
-            self._free_permits([token])
-        return claimed, revokes
 
     def _drop_void(self, deliveries: list[Delivery]) -> bool:
         """Acknowledge delayed messages that an operator has run early or purged. Return whether any was."""
         index = self._broker.delay_index
         void = index and [one.token for one in deliveries if one.receipt and not index.admit(one)]
         if void:
-            self._ask("turn", void, [], self.queues, False)
+            self._supervisor.ask("turn", void, [], self.queues, False)
             self.release([one.token for one in deliveries])
         return bool(void)
 
@@ -179,7 +123,7 @@ class RabbitMQLane(Lane):
 
     def _send_outcome(self, settlement: Settlement) -> None:
         delivery, fate = settlement.delivery, settlement.fate
-        if not self._ask("holds", delivery.token):
+        if not self._supervisor.ask("holds", delivery.token):
             return
         if settlement.follow_ups:
             self._broker.send_unique(settlement.follow_ups, PATIENCE, self._send_follow_ups)
@@ -187,7 +131,7 @@ class RabbitMQLane(Lane):
             try:
                 self._park(delivery, fate)
             except Unconfirmed:
-                self._tell("doubt", delivery.token)
+                self._supervisor.tell("doubt", delivery.token)
             except PublishError as error:
                 self._broker.dead_letters.add_undeliverable(delivery.queue, delivery.raw, error)
         elif isinstance(fate, DeadLetter):
@@ -205,7 +149,7 @@ class RabbitMQLane(Lane):
             time.sleep(0.2)
 
     def _park(self, delivery: Delivery, park: Park) -> None:
-        publisher, index, trip = self._broker.publisher, self._broker.delay_index, _trip(delivery)
+        publisher, index, trip = self._broker.publisher, self._broker.delay_index, trip_of(delivery)
         if index and park.due > time.time():
             trip = trip._replace(ticket=index.enter(park.message, delivery.queue, park.due))
         copy = wire.copy_of(park.message, trip)
@@ -214,35 +158,10 @@ class RabbitMQLane(Lane):
             shipment = publisher.shipment_at(park.due, copy, delivery.queue)
         (packet,) = shipment.packets
         is_light = packet.exchange and len(delivery.raw) < _SMALL_BYTES
-        if is_light and self._ask("park", delivery.token, tuple(packet)):
+        if is_light and self._supervisor.ask("park", delivery.token, tuple(packet)):
             self._finished.add(delivery.token)
         else:
             self._send_follow_ups(shipment)
-
-    def _free_permits(self, tokens: Collection[str]) -> None:
-        for token in tokens:
-            keys = [gate.key for gate in self._passed.pop(token, ()) if type(gate) is ConcurrencyGate]
-            with suppress(BrokerUnavailable):  # they lapse
-                self._broker.permits.free(keys, [token])
-
-    def _tell(self, *request: Any) -> None:
-        self._end.sendall(framed(self._serial, request))
-
-    def _ask(self, *request: Any) -> Any:
-        """A slot of a shared pool can be cancelled in here, and then its reply comes before the next."""
-        self._serial += 1
-        self._end.sendall(framed(self._serial, request))
-        buffer = bytearray()
-        while piece := self._end.recv(65536):
-            buffer += piece
-            while first := unframe(buffer):
-                if first[0] == self._serial:
-                    return first[1]
-        raise ConnectionResetError("The supervisor has stopped consuming.")
-
-
-def _trip(delivery: Delivery) -> wire.Trip:
-    return wire.Trip(delivery.interrupted_runs, delivery.interruption, None, delivery.expedited)
 
 
 def _likely_id(raw: bytes) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import marshal
 import select
 import socket
 import threading
@@ -12,28 +11,11 @@ from time import monotonic
 from typing import Any
 
 from potatoq.brokers.rabbitmq.channels import Channels
+from potatoq.brokers.rabbitmq.intercom import EVENTS, SupervisorEnd
 from potatoq.brokers.rabbitmq.switchboard import Caller, Switchboard
-from potatoq.brokers.rotation import Rotation
 from potatoq.exceptions import BrokerUnavailable
 
 _TICK_SECONDS = 0.1
-_EVENTS = {False: select.POLLIN, True: select.POLLIN | select.POLLOUT}  # by whether there is more to write
-
-
-def framed(serial: int, value: Any) -> bytes:
-    """A reply bears the serial of its request. Both ends are one program, so the format needs no version."""
-    data = marshal.dumps((serial, value))
-    return len(data).to_bytes(4) + data
-
-
-def unframe(buffer: bytearray) -> tuple[int, Any] | None:
-    """Take the first serial and value out of a buffer, if they have arrived whole."""
-    end = 4 + int.from_bytes(buffer[:4])
-    if len(buffer) < end:
-        return None
-    first: tuple[int, Any] = marshal.loads(buffer[4:end])
-    del buffer[:end]
-    return first
 
 
 class Bell:
@@ -55,41 +37,6 @@ class Bell:
         self._writer.close()
 
 
-class _Wire:
-    """Our end of a lane's socket. It never blocks, since a slot can be stopped at any moment."""
-
-    def __init__(self, end: socket.socket, poll: select.poll) -> None:
-        end.setblocking(False)
-        self.end, self._poll = end, poll
-        self.caller = Caller(self._reply, Rotation(()))
-        self._in, self._out, self._serial = bytearray(), bytearray(), 0
-        self._was_clogged = False
-
-    def serve(self, on_request: Callable[[Caller, Any], None]) -> None:
-        data = self.end.recv(65536)
-        if not data:
-            raise ConnectionResetError
-        self._in += data
-        while self._in and (first := unframe(self._in)):
-            self._serial, request = first
-            on_request(self.caller, request)
-
-    def flush(self) -> None:
-        try:
-            del self._out[: self.end.send(self._out)]
-        except BlockingIOError:
-            pass
-        except OSError:  # the slot has gone, and its end of file is on the way
-            self._out.clear()
-        if self._out or self._was_clogged:
-            self._was_clogged = bool(self._out)
-            self._poll.modify(self.end, _EVENTS[self._was_clogged])
-
-    def _reply(self, value: Any) -> None:
-        self._out += framed(self._serial, value)
-        self.flush()
-
-
 class Pump:
     def __init__(self, board: Switchboard, on_request: Callable[[Caller, Any], None]) -> None:
         self._board, self._on_request = board, on_request
@@ -98,7 +45,7 @@ class Pump:
         self.failure: BaseException | None = None
         self._lock, self._bell, self._poll = threading.RLock(), Bell(), select.poll()
         self._poll.register(self._bell.reader, select.POLLIN)
-        self._wires: dict[int, _Wire] = {}
+        self._lanes: dict[int, SupervisorEnd] = {}
         self._arrivals: list[socket.socket] = []
         self._descriptor = -1
         self._thread = threading.Thread(target=self._run, name="potatoq-amqp", daemon=True)
@@ -149,8 +96,8 @@ class Pump:
             self.failure = error
             raise
         finally:
-            for wire in self._wires.values():
-                wire.end.close()
+            for lane in self._lanes.values():
+                lane.end.close()
 
     def _loop(self) -> None:
         board, next_tick, wake_at = self._board, 0.0, 0.0
@@ -191,30 +138,30 @@ class Pump:
                 self.detach(outage)
                 return
             if is_clogged or self._was_clogged:
-                self._poll.modify(self._descriptor, _EVENTS[is_clogged])
+                self._poll.modify(self._descriptor, EVENTS[is_clogged])
                 self._was_clogged = is_clogged
 
     def _read_lane(self, descriptor: int, event: int) -> None:
-        if not (wire := self._wires.get(descriptor)):
+        if not (lane := self._lanes.get(descriptor)):
             self._bell.silence()
             self._greet()
             return
         try:
             if event == select.POLLOUT:
-                wire.flush()
+                lane.flush()
             else:
-                wire.serve(self._on_request)
+                lane.serve(self._on_request)
         except BlockingIOError:
             pass
         except ConnectionError:
-            self._board.hang_up(wire.caller)
-            self._poll.unregister(wire.end)
-            del self._wires[wire.end.fileno()]
-            wire.end.close()
+            self._board.hang_up(lane.caller)
+            self._poll.unregister(lane.end)
+            del self._lanes[lane.end.fileno()]
+            lane.end.close()
 
     def _greet(self) -> None:
         while self._arrivals:
-            wire = _Wire(self._arrivals.pop(), self._poll)
-            self._wires[wire.end.fileno()] = wire
-            self._board.callers.add(wire.caller)
-            self._poll.register(wire.end, select.POLLIN)
+            lane = SupervisorEnd(self._arrivals.pop(), self._poll)
+            self._lanes[lane.end.fileno()] = lane
+            self._board.callers.add(lane.caller)
+            self._poll.register(lane.end, select.POLLIN)

@@ -26,7 +26,8 @@ def test_a_slot_that_is_cancelled_while_it_asks_leaves_the_lane_in_step(harness,
     harness.publish("cancelled", "next")
     delivery = worker.claim()
     with monkeypatch.context() as patch, pytest.raises(Cancelled):
-        patch.setattr(worker.lane, "_end", Mock(wraps=worker.lane._end, recv=Mock(side_effect=Cancelled)))
+        end = worker.lane._supervisor
+        patch.setattr(end, "_socket", Mock(wraps=end._socket, recv=Mock(side_effect=Cancelled)))
         worker.admit(delivery, HOURLY)
     assert worker.take(1) == ["next"]
 
