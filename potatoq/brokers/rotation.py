@@ -65,7 +65,8 @@ class RotatingLane(Lane):
             return self._round_trip(settlements, tokens, self.queues, woken_by)
         if self._rotation.queues != (queues := list(self.queues)):
             self._rotation = Rotation(queues)
-        unsettled, deliveries = settlements, []
+        unsettled = settlements
+        deliveries: list[Delivery] = []
         for group in self._rotation.attempts(woken_by):
             held, deliveries = self._round_trip(unsettled, tokens, group, woken_by)
             self._finished.update([one.delivery.token for one in compress(unsettled, held)])
