@@ -9,6 +9,7 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar, overload
 
+from potatoq.utils.functional import awaited
 from potatoq.utils.proxy import unwrap
 
 logger = logging.getLogger("celery.utils.dispatch.signal")
@@ -83,7 +84,7 @@ class Signal:
         answers = []
         for receiver in self._listeners(sender):
             try:
-                answer = receiver(signal=self, sender=sender, **named)
+                answer = awaited(receiver(signal=self, sender=sender, **named))
             except Exception as error:
                 logger.exception("The %s receiver %r raised %r", self.name, receiver, error)
                 answer = error

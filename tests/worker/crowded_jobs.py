@@ -24,6 +24,11 @@ async def look_from_a_coroutine(key):
     return sees_a_loop()
 
 
+@signals.worker_process_init.connect
+async def open_clients(**_):
+    note("set up", "process", id(asyncio.get_running_loop()))
+
+
 @app.task
 def run_a_loop_of_its_own():
     return sees_a_loop(), asyncio.run(asyncio.sleep(0, "slept"))

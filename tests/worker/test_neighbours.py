@@ -93,6 +93,8 @@ def test_only_a_coroutine_sees_the_loop_and_none_can_end_it(cluster, pool):
     assert send(cluster, "look_from_a_coroutine", "job").get(30) is True
     assert cluster.notes("hook", "job")[0].detail is False
     assert send(cluster, "run_a_loop_of_its_own").get(30) == [False, "slept"]
+    _, task = cluster.begin("awaits", "later")
+    assert [note.detail for note in cluster.notes("set up")] == [task.detail]  # an async receiver's loop
 
 
 def test_greenlets_wait_on_sockets_together_and_one_is_ended_alone(cluster):
