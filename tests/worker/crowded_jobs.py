@@ -1,8 +1,10 @@
 """Tasks that get in the way of others in their slot or process."""
 
 import asyncio
+import queue
 import socket
 import sys
+import threading
 import time
 
 from celery import Task, signals
@@ -57,6 +59,15 @@ async def exit_in_a_subtask():
 def receive(port):
     with socket.create_connection(("127.0.0.1", port)) as connection:
         return connection.recv(16).decode()
+
+
+made_at_import = queue.Queue()
+
+
+@app.task
+def wait_on_a_queue():
+    threading.Timer(0.01, made_at_import.put, ["woken"]).start()
+    return made_at_import.get(timeout=20)
 
 
 @app.task

@@ -111,3 +111,8 @@ def test_greenlets_wait_on_sockets_together_and_one_is_ended_alone(cluster):
         for _, connection in calls:
             connection.close()
     assert "Traceback" not in worker.log
+
+
+def test_a_queue_that_was_made_at_import_dispatches_between_greenlets(cluster):
+    start(cluster, "-P", "gevent", slots=2)
+    assert send(cluster, "wait_on_a_queue").get(15) == "woken"

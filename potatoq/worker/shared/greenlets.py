@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 def leave_parents_hub() -> None:
     """The supervisor's threads are greenlets too, which a fork keeps. Without their hub they never wake."""
     gevent.reinit()
-    gevent.get_hub().destroy(destroy_loop=True)
-    gevent.get_hub()
+    parents_hub: Any = gevent.get_hub()
+    parents_hub.destroy(destroy_loop=True)
+    parents_hub.loop = gevent.get_hub().loop  # a queue that was made at import wakes its readers through it
 
 
 class GreenletRunner:
