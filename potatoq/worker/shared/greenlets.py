@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import gevent
@@ -19,13 +20,23 @@ def leave_parents_hub() -> None:
     parents_hub: Any = gevent.get_hub()
     parents_hub.destroy(destroy_loop=True)
     parents_hub.loop = gevent.get_hub().loop  # a queue that was made at import wakes its readers through it
+    greenlet.settrace(partial(_on_switch, greenlet.gettrace()))  # now, as a start-up handler may be async
+
+
+def _on_switch(earlier_tracer: Any, event: Literal["switch", "throw"], greenlets: tuple[Any, Any]) -> None:
+    """Give each greenlet its own running asyncio loop, or all would seem to be inside one's."""
+    origin, target = greenlets
+    origin.running_loop = asyncio._get_running_loop()
+    inherited = getattr(target.parent, "running_loop", None)  # SQLAlchemy starts greenlets in coroutines
+    asyncio._set_running_loop(getattr(target, "running_loop", inherited))
+    if earlier_tracer:
+        earlier_tracer(event, greenlets)
 
 
 class GreenletRunner:
     def __init__(self) -> None:
         self._runs: dict[Slot, Any] = {}
         self._loop: Any = gevent.get_hub().loop
-        self._earlier_tracer = greenlet.settrace(self._on_switch)
 
     def start(self, slot: Slot, job: Callable[[], None]) -> None:
         def run() -> None:
@@ -40,12 +51,3 @@ class GreenletRunner:
     def _throw(self, slot: Slot) -> None:
         if exception := slot.seat.board.take_exception():
             self._runs[slot].throw(exception)
-
-    def _on_switch(self, event: Literal["switch", "throw"], greenlets: tuple[Any, Any]) -> None:
-        """Give each greenlet its own running asyncio loop, or all would seem to be inside one's."""
-        origin, target = greenlets
-        origin.running_loop = asyncio._get_running_loop()
-        inherited = getattr(target.parent, "running_loop", None)  # SQLAlchemy starts greenlets in coroutines
-        asyncio._set_running_loop(getattr(target, "running_loop", inherited))
-        if self._earlier_tracer:
-            self._earlier_tracer(event, greenlets)
