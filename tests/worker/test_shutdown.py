@@ -2,6 +2,8 @@ import signal
 
 from tests.support.wait import until
 
+HOUR = 3600
+
 
 def test_sigterm_to_every_process_lets_the_task_finish_and_takes_no_more(cluster):
     worker = cluster.worker()
@@ -80,3 +82,25 @@ def test_the_last_worker_says_what_is_left_where_celery_cannot_see_it(cluster):
     until(lambda: cluster.depth().delayed == 1)
     assert worker.stop() == 0
     assert "1 messages of queue 'celery' wait in the broker" in worker.log
+
+
+def test_a_worker_whose_presence_has_lapsed_is_not_taken_for_a_celery_worker(cluster, redis_client):
+    cluster.worker(name="staying", task_lease_seconds=HOUR)
+    redis_client.delete("potatoq:v1:workers:celery")
+    leaving = cluster.worker(name="leaving")
+    cluster.send("quick", "later", countdown=HOUR)
+    leaving.stop()
+    assert cluster.depth().delayed == 1
+    assert "back to Celery's workers" not in leaving.log
+
+
+def test_the_last_worker_hands_delayed_tasks_to_a_celery_worker_of_the_same_name(cluster):
+    ours = cluster.worker()
+    cluster.send("quick", "later", countdown=HOUR)
+    assert cluster.depth().delayed == 1
+    command = "worker -P solo -n a@test -l INFO --without-mingle --without-gossip"
+    cluster.processes.celery("-b", cluster.settings["broker_url"], *command.split()).wait_for_log("ready")
+    until(lambda: len(cluster.client.control.ping(limit=2)) == 2)
+    ours.stop()
+    assert "Handed 1 waiting" in ours.log
+    assert cluster.depth().delayed == 0

@@ -55,13 +55,3 @@ def test_a_wrong_clock_on_a_worker_moves_no_delay_or_expiry(cluster, error):
     assert waits == pytest.approx([HOUR / 4, HOUR / 2], abs=200)
     assert [note.key for note in cluster.notes("start")] == ["fresh"]
     assert "clock differs" in worker.log
-
-
-def test_a_worker_whose_presence_has_lapsed_is_not_taken_for_a_celery_worker(cluster, redis_client):
-    cluster.worker(name="staying", task_lease_seconds=HOUR)
-    redis_client.delete("potatoq:v1:workers:celery")
-    leaving = cluster.worker(name="leaving")
-    cluster.send("quick", "later", countdown=HOUR)
-    leaving.stop()
-    assert cluster.depth().delayed == 1
-    assert "back to Celery's workers" not in leaving.log
