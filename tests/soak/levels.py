@@ -57,7 +57,9 @@ def _stored(cluster: Cluster) -> Counter[str]:
         case RedisServer() as server:
             return _keys(server, int(cluster.url.rpartition("/")[2]))
         case RabbitMQServer() as server:
-            return _queues(server) + _keys(cluster.store, 0)
+            # The list of delayed tasks has no TTL. Workers prune an entry an hour after it was due.
+            keys = {name: size for name, size in _keys(cluster.store, 0).items() if ":delayed" not in name}
+            return _queues(server) + Counter(keys)
     return _rows(cluster.url)
 
 

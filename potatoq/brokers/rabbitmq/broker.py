@@ -154,6 +154,9 @@ class RabbitMQBroker(Broker):
             return False
         if self._store:
             self._store.upkeep([], recover=False)  # which prunes its revokes
+        if self.delay_index:
+            for queue in queues:
+                self.delay_index.prune(queue)
         self.state.send_unsent()
         more = any([self.dead_letters.prune(), self._forward_strays()])
         self._rare_chores_at = 0.0 if more else monotonic() + _RARE_CHORES_SECONDS

@@ -62,12 +62,16 @@ class DelayIndex:
         self._timetables.write(self._of_queue(queue), ticket, None)
 
     def count(self, queue: str) -> int:
-        """Count the tickets that are not yet due, and drop some that no Potatoq worker came for."""
-        name, now = self._of_queue(queue), self._state.now()
-        for ticket, due in self._timetables.read(name, 0, _BATCH).items():
-            if due < now - _STALE_SECONDS:
+        """Count the tickets that are not yet due."""
+        self.prune(queue)
+        return self._timetables.count(self._of_queue(queue), self._state.now())
+
+    def prune(self, queue: str) -> None:
+        """Drop some tickets that no Potatoq worker came for, such as those of publishes that failed."""
+        stale = self._state.now() - _STALE_SECONDS
+        for ticket, due in self._timetables.read(self._of_queue(queue), 0, _BATCH).items():
+            if due < stale:
                 self.remove(queue, ticket)
-        return self._timetables.count(name, now)
 
     def soonest(self, queues: Sequence[str], limit: int) -> list[Delayed]:
         dues, now = {}, self._state.now()
