@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import sys
 import tempfile
 import time
@@ -108,16 +109,30 @@ def is_settled(cluster: Cluster) -> bool:
     return not (depth.ready or depth.throttled)
 
 
+def read_results(cluster: Cluster) -> dict[str, tuple[str, str]]:
+    """Return the state and the value of each task that has a record."""
+    backend, task_ids, results = cluster.app.backend, list(cluster.ledger.returned), {}
+    for start in range(0, len(task_ids), 1000):
+        page = task_ids[start : start + 1000]
+        for task_id, payload in zip(page, backend.mget(list(map(backend.task_key, page))), strict=True):
+            if payload:
+                record = backend.decode_result(payload)
+                results[task_id] = record["status"], record["result"]
+    return results
+
+
 def report(cluster: Cluster, seconds: float, before: Levels, after: Levels) -> int:
     ledger, broker = cluster.ledger, cluster.app.broker
-    judge = Judge(ledger, Capability.ATOMIC_FINISH in broker.capabilities, cluster.app.backend.get_task_meta)
+    judge = Judge(ledger, Capability.ATOMIC_FINISH in broker.capabilities, read_results(cluster).get)
     runs = [run for runs in ledger.runs.values() for run in runs]
     kinds = Counter(fault.kind for fault in ledger.faults)
     refused = sum(not job.accepted for job in ledger.jobs.values())
     print(f"{cluster.kind}, {seconds:.0f} s: {ledger.accepted:,} tasks accepted, {refused} calls refused")
     print(f"{kinds.total()} faults: {', '.join(f'{count} {kind}' for kind, count in kinds.most_common())}")
+    sample = random.sample(runs, min(len(runs), 5000))
+    exposed = sum(map(judge.was_hit, sample)) / len(sample)
     print(
-        f"{len(runs):,} runs, {sum(map(judge.was_hit, runs)):,} hit by a fault, {judge.repeats():,} repeats"
+        f"{len(runs):,} runs, {judge.repeats():,} repeats; a fault could excuse about {exposed:.0%} of runs"
     )
     for name, old, new in zip(("MB", "descriptors"), before, after, strict=False):
         print(f"{name}: {', '.join(f'{key} {old[key]} -> {new[key]}' for key in old)}")

@@ -18,8 +18,8 @@ WAITING_KINDS = ("delayed", "retried", "rated", "capped", "periodic")
 
 
 class Judge:
-    def __init__(self, ledger: Ledger, is_atomic: bool, record_of: Callable[[str], dict[str, Any]]) -> None:
-        self._ledger, self._is_atomic, self._record_of = ledger, is_atomic, record_of
+    def __init__(self, ledger: Ledger, is_atomic: bool, result_of: Callable[[str], Any]) -> None:
+        self._ledger, self._is_atomic, self._result_of = ledger, is_atomic, result_of
 
     def lost(self) -> Iterator[str]:
         yield from sorted(self._ledger.outstanding)
@@ -44,11 +44,9 @@ class Judge:
         """Check each stored result, and each value that a workflow passed on."""
         for task_id, runs in self._ledger.runs.items():
             if task_id in self._ledger.returned and not task_id.startswith(("plain", "periodic")):
-                record = self._record_of(task_id)
-                if record["status"] != "SUCCESS" or not self._is_current(
-                    task_id, record["result"], self._is_atomic
-                ):
-                    yield f"{task_id} is stored as {record['status']} {record['result']!r}: {runs}"
+                state, value = self._result_of(task_id) or ("missing", None)
+                if state != "SUCCESS" or not self._is_current(task_id, value, self._is_atomic):
+                    yield f"{task_id} is stored as {state} {value!r}: {runs}"
             for run in runs:
                 if not self._was_given_current_values(run):
                     yield f"{task_id} was given {run.given}"

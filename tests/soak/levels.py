@@ -23,6 +23,14 @@ LASTING_ROWS = {
     "potatoq_chords": "expires_at IS NULL",
     "potatoq_chord_members": "chord NOT IN (SELECT key FROM potatoq_chords)",
 }
+SCAN_FOR_LASTING_KEYS = """
+local page = redis.call('SCAN', ARGV[1], 'COUNT', 1000)
+local found = {page[1]}
+for _, key in ipairs(page[2]) do
+  if redis.call('TTL', key) == -1 then found[#found + 1] = key end
+end
+return found
+"""
 SIZE_COMMANDS = {b"list": "LLEN", b"hash": "HLEN", b"set": "SCARD", b"zset": "ZCARD", b"string": "EXISTS"}
 
 
@@ -65,11 +73,10 @@ def _stored(cluster: Cluster) -> Counter[str]:
 
 def _keys(server: RedisServer, db: int) -> Counter[str]:
     with closing(server.client(db)) as client:
-        lasting = client.eval(
-            "local found = {} for _, key in ipairs(redis.call('KEYS', '*')) do "
-            "if redis.call('TTL', key) == -1 then found[#found + 1] = key end end return found",
-            0,
-        )
+        cursor, lasting = None, []
+        while cursor != b"0":
+            cursor, *found = client.eval(SCAN_FOR_LASTING_KEYS, 0, cursor or 0)
+            lasting += found
         commands = {key: SIZE_COMMANDS.get(client.type(key), "EXISTS") for key in lasting}
         return Counter({key.decode(): client.execute_command(size, key) for key, size in commands.items()})
 

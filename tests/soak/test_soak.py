@@ -22,7 +22,7 @@ def judge(*entries, stored="stored-1.0 2 20", is_atomic=True):
     ledger = Ledger(None)
     for entry in entries:
         ledger.add(*entry)
-    return Judge(ledger, is_atomic, lambda _: {"status": "SUCCESS", "result": stored})
+    return Judge(ledger, is_atomic, lambda _: ("SUCCESS", stored))
 
 
 def test_an_accepted_task_that_never_returned_is_lost():
