@@ -11,7 +11,7 @@ from tests.support.processes import REPOSITORY
 
 STEP = re.compile(
     r"^[ ]*<!-- start: (?P<command>[^\n]+?) -->"
-    r"|^(?:[ ]*<!-- tested in (?P<test>\S+) -->\s*?\n)?"
+    r"|^(?:[ ]*<!-- (?:tested in (?P<test>\S+)|(?P<run>run)) -->\s*?\n)?"
     r"(?P<indent>[ ]*)(?P<fence>```+)(?P<language>\w*)[^\n]*\n(?P<code>.*?)^(?P=indent)(?P=fence)",
     re.MULTILINE | re.DOTALL,
 )
@@ -37,6 +37,13 @@ def _session(text, where):
     test = _doctest.DocTestParser().get_doctest(text, globals(), where, where, 0)
     assert not _doctest.DocTestRunner(optionflags=_doctest.ELLIPSIS).run(test, clear_globs=False).failed
     globals().update(test.globs)
+
+def _terminal(text):
+    for exchange in ("\\n" + text).split("\\n$ ")[1:]:
+        command, _, shown = exchange.partition("\\n")
+        printed = _subprocess.check_output(command, shell=True, text=True)
+        flags = _doctest.ELLIPSIS | _doctest.NORMALIZE_WHITESPACE
+        assert _doctest.OutputChecker().check_output(shown, printed, flags), f"{command} printed {printed}"
 """
 
 
@@ -49,6 +56,8 @@ def statements(page: str) -> Iterator[str]:
             yield f"_subprocess.Popen({shlex.split(step['command'])!r})"
         elif step["test"]:
             yield f"assert _pathlib.Path({str(REPOSITORY / step['test'])!r}).is_file(), 'no such test'"
+        elif step["run"]:
+            yield f"_terminal({code!r})"
         elif step["language"] == "pycon":
             yield f"_session({code!r}, {where!r})"
         elif step["language"] in ("python", "py"):
@@ -88,6 +97,7 @@ def test_the_examples_of_a_page_run(name, run_page):
         ("```python\nx = 0\n```\n\n- Then:\n\n  ```python\n  1 / x\n  ```\n", "ZeroDivisionError"),
         ("```python\n# a/b.py\nx = 2\n```\n```pycon\n>>> import a.b; a.b.x\n3\n```\n", "Got:\n    2"),
         ("<!-- tested in tests/absent.py -->\n```python\npass\n```\n", "no such test"),
+        ("<!-- run -->\n```console\n$ echo a\na\n$ echo b\nc\n```\n", "echo b printed b"),
     ],
 )
 def test_a_wrong_example_is_caught(page, complaint, run_page):
