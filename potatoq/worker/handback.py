@@ -6,6 +6,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from potatoq.protocol.control import is_potatoq
+from potatoq.utils.printable import counted
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("celery.worker")
 
 _BATCH = 500
+_WAY_BACK = " To return to Celery instead, run `potatoq migrate rollback`."
 
 
 def hand_back_to_celery(app: Potatoq, queues: list[str]) -> None:
@@ -29,12 +31,9 @@ def hand_back_to_celery(app: Potatoq, queues: list[str]) -> None:
         else:
             left += waiting
         if left:
-            logger.warning(
-                "%d messages of queue %r wait in the broker for the next Potatoq worker. To return to "
-                "Celery instead, run `potatoq migrate rollback`.",
-                left,
-                queue,
-            )
+            advice = "" if inspection.celerys_hold_limit() is None else _WAY_BACK
+            text = "The queue %r keeps %s in the broker for the next Potatoq worker.%s"
+            logger.warning(text, queue, counted(left, "message"), advice)
 
 
 def _served_queues(app: Potatoq) -> set[str]:

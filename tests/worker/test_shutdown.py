@@ -56,7 +56,7 @@ def test_a_second_sigquit_interrupts_even_those(cluster):
     cluster.wait("worker_shutting_down")
     worker.signal(signal.SIGQUIT)
     assert worker.wait() == 0
-    assert "1 messages of queue 'celery' wait in the broker" in worker.log
+    assert "The queue 'celery' keeps 1 message in the broker" in worker.log
     cluster.worker("--at-most-once", "*.payment", name="b")
     assert cluster.dead_letter(payment).reason == "interrupted"
 
@@ -81,7 +81,7 @@ def test_the_last_worker_says_what_is_left_where_celery_cannot_see_it(cluster):
     cluster.send("quick", "tomorrow", countdown=86400)
     until(lambda: cluster.depth().delayed == 1)
     assert worker.stop() == 0
-    assert "1 messages of queue 'celery' wait in the broker" in worker.log
+    assert "The queue 'celery' keeps 1 message in the broker" in worker.log
 
 
 def test_a_worker_whose_presence_has_lapsed_is_not_taken_for_a_celery_worker(cluster, redis_client):
