@@ -40,6 +40,7 @@ _TYPE = "potatoq.letter.1"  # the body is a line of JSON, and then the message
 _COUNTS = "dead-letters.1"  # a space in the shared state, and the role of the one who counts
 _FEW = 500
 _REST_PER_LETTER = 0.01  # seconds until they are counted again
+_LONGEST_LIFE = 10 * 365 * 86400  # RabbitMQ refuses a message with a longer one
 _LINGER_SECONDS = 0.3
 _MAX_PREFETCH = 65535
 _PRUNE_BATCH = 200
@@ -133,7 +134,8 @@ class RabbitMQDeadLetters(DeadLetters):
     def _add(self, letter: DeadLetter, pieces: list[bytes]) -> None:
         queue, shipment = FINISHED if letter.ran_to_end else UNFINISHED, Shipment()
         life = max(0, letter.failed_at + self._limits.max_age - time.time())
-        properties = encode_properties(type=_TYPE, delivery_mode=2, expiration=str(int(life * 1000)))
+        expiration = str(int(life * 1000)) if life < _LONGEST_LIFE else None
+        properties = encode_properties(type=_TYPE, delivery_mode=2, expiration=expiration)
         facts = {**asdict(letter), "raw": None}
         for number, piece in enumerate(pieces):
             head = json.dumps([facts, number, len(pieces)]).encode()
