@@ -48,6 +48,7 @@ nav:
   - Reference:
       - Settings: settings.md
       - Commands: cli.md
+      - Stability: stability.md
       - Performance: performance.md
       - Architecture: architecture.md
       - Development: development.md
