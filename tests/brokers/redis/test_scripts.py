@@ -72,6 +72,15 @@ def test_a_settlement_with_an_impossible_follow_up_changes_nothing(harness, work
     assert worker.finish(delivery)
 
 
+@pytest.mark.parametrize(("rank", "taken"), [(0, "q\x06\x163"), (1, "q")], ids=["plain", "ranked"])
+def test_a_claim_of_several_loses_none_to_a_key_that_is_not_a_list(
+    harness, worker, redis_client, rank, taken
+):
+    harness.publish(task("t", rank=rank))
+    redis_client.set(taken, "by another program")
+    assert [worker.id_of(one) for one in worker.lane.turn([], ["a", "b"])[1]] == ["t"]
+
+
 @pytest.mark.parametrize(
     "raw", [b"", b"-\n1 0 0 - 0 -\n", bytes(range(256)), b'{"n": 1.0, "l": [], "correlation_id":']
 )

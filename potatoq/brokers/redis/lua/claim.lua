@@ -31,7 +31,9 @@ local function take_ready(at, wanted, has_ranked)
       local envelope = call('RPOP', key)
       if envelope then return {line .. plain .. envelope} end
     else
-      for _, envelope in ipairs(call('RPOP', key, wanted - #values) or {}) do
+      -- A key that is not a list must not end the script while messages are popped and not yet held.
+      local pop = #values > 0 and redis.pcall or call
+      for _, envelope in ipairs(pop('RPOP', key, wanted - #values) or {}) do
         values[#values + 1] = line .. plain .. envelope
       end
       if #values == wanted then return values end
