@@ -21,6 +21,7 @@ _ALIKE = frozenset(
     | {"queue", "priority", "countdown", "eta", "expires", "time_limit", "soft_time_limit", "serializer"}
     | {"ignore_result", "add_to_parent", "enqueue_on_commit"}
 )
+_ALIKE_ROUTED = _ALIKE | {"exchange", "exchange_type", "routing_key", "delivery_mode", "compression"}
 _PUBLISH_SIGNALS = (signals.before_task_publish, signals.after_task_publish, signals.task_sent)
 
 
@@ -30,11 +31,13 @@ def can_have_siblings(signature: Any) -> bool:
     if task is None or not _ALIKE.issuperset(signature["options"]):
         return False
     app, router = task.app, task.app.amqp.router
-    on_the_way = (signature.apply_async, task.apply_async, task.shadow_name, app.send_task, router.route)
+    of_the_task = (task.apply_async, task.shadow_name, task._get_exec_options)
     return (
-        all(map(_is_our_own, on_the_way))
+        all(map(_is_our_own, (signature.apply_async, *of_the_task, app.send_task, router.route)))
         and type(router) is Router
         and all(type(route) is MapRoute for route in router.routes)
+        and _ALIKE_ROUTED.issuperset(router.route(task._get_exec_options() | signature["options"], task.name))
+        and signature.root_id != signature.id  # it would pass for a member that is its own root
         and not any(signal.receivers for signal in _PUBLISH_SIGNALS)
         and not (task._models or task.unique_for or task.idempotency_key)
     )

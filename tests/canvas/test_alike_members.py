@@ -8,6 +8,7 @@ import pytest
 
 from potatoq import chord, group, signals
 from potatoq.app.composer import Composer
+from potatoq.app.routes import MapRoute
 from potatoq.app.task import Task
 from potatoq.protocol.message import SENT_HEADER
 
@@ -89,3 +90,21 @@ def test_a_publish_signal_fires_for_every_member(idle):
 def test_a_repr_that_hides_arguments_holds_for_every_member(idle):
     messages = sent(idle, group(members(idle, argsrepr="hidden")))
     assert {outgoing.message.headers["argsrepr"] for outgoing in messages} == {"hidden"}
+
+
+def test_a_repr_that_a_route_gives_holds_for_every_member(idle, monkeypatch):
+    monkeypatch.setattr(idle.app.amqp.router, "routes", [MapRoute({"*": {"kwargsrepr": "hidden"}})])
+    messages = sent(idle, group(members(idle)))
+    assert {outgoing.message.headers["kwargsrepr"] for outgoing in messages} == {"hidden"}
+
+
+def test_a_task_that_works_out_its_own_options_does_so_for_every_member(idle, monkeypatch):
+    shards = iter("abcd")
+    monkeypatch.setattr(Task, "_get_exec_options", lambda _: {"queue": next(shards)})
+    assert [outgoing.route.routing_key for outgoing in sent(idle, group(members(idle)))] == list("abcd")
+
+
+def test_a_root_id_that_names_the_first_member_holds_for_the_others(idle):
+    tasks = members(idle, root_id="first")
+    tasks[0].set(task_id="first")
+    assert {outgoing.message.headers["root_id"] for outgoing in sent(idle, group(tasks))} == {"first"}
