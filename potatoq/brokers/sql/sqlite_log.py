@@ -21,6 +21,7 @@ CHECKPOINT_PAUSE_SECONDS = 0.02
 LOCK_WAIT_SECONDS = 0.02
 # The log is checkpointed beyond this size. A synced log stays smaller, since it syncs slower as it grows.
 SYNCED_BYTES, UNSYNCED_BYTES = 4 * 2**20, 16 * 2**20
+_HEADER_BYTES = 32  # they differ each time that the log starts over
 
 
 def configure(connection: sqlite3.Connection) -> sqlite3.Connection:
@@ -37,6 +38,7 @@ class Log:
         self._connection, self._path, self._fsync = configure(connection), path, fsync
         self._limit = SYNCED_BYTES if fsync else UNSYNCED_BYTES
         self._synced_changes, self._next_checkpoint = 0, 0.0
+        self._header_at_failure: bytes | None = None
         if connection.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
             raise ImproperlyConfigured(f"SQLite cannot put {path} in WAL mode. Move it to a local disk.")
         connection.execute("PRAGMA wal_autocheckpoint = 0")
@@ -49,21 +51,34 @@ class Log:
 
     def after_commit(self) -> None:
         if self._fsync and (changes := self._connection.total_changes) != self._synced_changes:
-            self._sync()
+            self._confirm()
             self._synced_changes = changes
         is_long = os.lseek(self._descriptor, 0, os.SEEK_END) > self._limit
         if is_long and time.monotonic() > self._next_checkpoint:
             self._try_checkpoint()
 
-    def _sync(self) -> None:
+    def _confirm(self) -> None:
         try:
-            sync(self._descriptor)
+            self._sync()
+            # A failed sync may have left a hole, and recovery would read nothing beyond it.
+            if self._header_at_failure and self._header_at_failure == self._header():
+                raise OSError("an earlier sync failed, and the log has yet to start over")
         except OSError as error:
-            self._try_checkpoint()  # the log may have a hole now, and recovery would read nothing beyond it
+            self._try_checkpoint()
             raise UnsyncedCommit(
                 f"Cannot sync the SQLite database {self._path}: {error}. "
                 "Check that its disk is healthy and has space."
             ) from error
+
+    def _sync(self) -> None:
+        try:
+            sync(self._descriptor)
+        except OSError:  # Linux reports it once, and does not write those pages again
+            self._header_at_failure = self._header()
+            raise
+
+    def _header(self) -> bytes:
+        return os.pread(self._descriptor, _HEADER_BYTES, 0)
 
     def _try_checkpoint(self) -> None:
         with suppress(sqlite3.Error, OSError):  # the commit stands, and a later one tries again
@@ -78,7 +93,7 @@ class Log:
             # A connection cannot checkpoint within its own transaction.
             with closing(sqlite3.connect(self._path, timeout=0)) as other:
                 configure(other)
-                sync(self._descriptor)  # the slow part, before anyone has to wait
+                self._sync()  # the slow part, before anyone has to wait
                 self._lock_out_writers()
                 other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         finally:

@@ -77,6 +77,25 @@ def test_nothing_is_confirmed_while_syncs_fail(connect, sqlite_url, monkeypatch)
     assert execute(sqlite_url, "SELECT task_id FROM potatoq_messages") == [("a",)]  # and not one per retry
 
 
+def test_after_a_failed_sync_nothing_is_confirmed_until_the_log_starts_over(
+    connect, sqlite_url, sqlite_path, monkeypatch
+):
+    broker = connect(sqlite_url)
+    send(broker, "first")
+    with closing(sqlite3.connect(sqlite_path)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM potatoq_messages").fetchall()
+        with monkeypatch.context() as patch, pytest.raises(PublishError):
+            patch.setattr(sqlite_log, "sync", lambda _: os.fsync(2**20))
+            send(broker, "hole")
+        with pytest.raises(PublishError, match="earlier sync failed"):
+            send(broker, "beyond the hole")
+
+    with suppress(PublishError):
+        send(broker, "checkpointed")
+    send(broker, "confirmed")
+
+
 def test_no_one_can_write_during_a_checkpoint(connect, sqlite_url, sqlite_path, small_log, monkeypatch):
     writable, configure = [], sqlite_log.configure
 
