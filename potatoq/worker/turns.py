@@ -63,10 +63,22 @@ class Turns:
         """Besides the broker's refusal, this may be the error of a header that cannot be encoded."""
         if not (isinstance(error, PublishError) or any(one.follow_ups for one in self.finished)):
             raise error
-        for place, settlement in enumerate(self.finished):
-            attempt = self.unconfirmed.get(settlement.delivery.token)
-            if attempt and is_refusable(attempt):
-                self.finished[place] = settle_unsendable(attempt, error, first_time)
+        suspects = [
+            (place, attempt)
+            for place, settlement in enumerate(self.finished)
+            if (attempt := self.unconfirmed.get(settlement.delivery.token)) and is_refusable(attempt)
+        ]
+        if len(suspects) > 1:
+            self._finish_one_by_one()
+        elif suspects:
+            [(place, attempt)] = suspects
+            self.finished[place] = settle_unsendable(attempt, error, first_time)
+
+    def _finish_one_by_one(self) -> None:
+        """A refusal does not say whose it is, and the other tasks must not fail with that one."""
+        for settlement in self.finished.copy():
+            self.finished[:] = [settlement]
+            self.take(())
 
     def _tidy(self, held: list[bool]) -> None:
         for settlement, took_effect in zip(self.finished, held, strict=True):

@@ -68,8 +68,8 @@ class RabbitMQLane(Lane):
         except Exception:
             self._finished.update(compress(done, verdicts))
             raise
-        self._sent.clear()
-        self._finished.clear()
+        self._sent.difference_update(done)  # a refused turn is repeated in parts
+        self._finished.difference_update(done)
         return verdicts, deliveries
 
     def release(self, tokens: Collection[str]) -> None:
