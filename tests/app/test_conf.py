@@ -15,7 +15,8 @@ from potatoq.exceptions import ImproperlyConfigured
 from tests.support.apps import CeleryDefaults
 from tests.support.marks import compares_with_newest_celery
 
-pytestmark = pytest.mark.filterwarnings("error")
+# What an earlier test has left unclosed may be collected during one of these.
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 
 def django_like(**settings):
