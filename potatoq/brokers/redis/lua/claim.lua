@@ -45,7 +45,7 @@ end
 
 -- Return token, held value and revocation hint for each value, in one flat list.
 local function lease(at, values, tokens, nothing_revoked)
-  local deadline = string.format('%d', (now + LEASE) * 1000)
+  local deadline = string.format('%.0f', (now + LEASE) * 1000) -- '%d' overflows in a 32-bit Redis
   if #values == 1 then
     call('HSET', HELD, tokens[1], values[1])
     call('ZADD', KEYS[at], deadline, tokens[1])

@@ -4,7 +4,7 @@ local SEQUENCE = KEYS[3]
 local FIRST = -1000 -- the score of interrupted and expedited messages
 
 -- What one script may still move. Large messages count for more, so that Redis is never blocked for long.
-local budget = 50
+local budget = 100
 local function spend(bytes)
   budget = budget - 1 - bytes / 4096
 end
