@@ -72,7 +72,7 @@ class Server:
         seconds = max(0.01, min(self.config.connect_timeout, (deadline - monotonic()) / share))
         node = self._settings.clone(connect_timeout=seconds, heartbeat=heartbeat, alternates=None)
         try:
-            link = Link(node.transport.establish_connection(), node.host)
+            link = _shake_hands(node)
         except AccessRefused:
             raise ImproperlyConfigured(
                 f"RabbitMQ at {node.host} refused the login of {node.userid!r}. Check the user and the "
@@ -87,6 +87,23 @@ class Server:
             raise BrokerUnavailable(f"Cannot reach RabbitMQ at {node.host}: {error}.") from None
         link.deadline = deadline
         return link
+
+
+def _shake_hands(node: Any) -> Link:
+    """py-amqp's connection is dropped afterwards. It lies in a cycle, so its large buffer is freed here."""
+    transport, made = node.transport, []
+    connection_class = transport.Connection
+
+    def make(**options: Any) -> Any:
+        made.append(connection_class(**options))
+        return made[0]
+
+    transport.Connection = make
+    try:
+        return Link(transport.establish_connection(), node.host)
+    finally:
+        for connection in made:
+            connection.frame_writer = None
 
 
 class Pool:

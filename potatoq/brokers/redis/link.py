@@ -112,10 +112,10 @@ class Link:
                     raise reply
                 replies.append(reply)
         except BaseException as error:  # a time limit's exception too: a reply would be left unread
-            failure = self._failed(error)
             if len(packed) > ALWAYS_FITS and (isinstance(error, OSError) or "Protocol error" in str(error)):
+                self.close()
                 self._refuse_if_oversized(packed)
-            raise failure from None
+            raise self._failed(error) from None
         return replies
 
     def _refuse_if_oversized(self, packed: bytes) -> None:

@@ -6,6 +6,7 @@ import math
 import os
 import select
 import time
+import traceback
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
@@ -195,6 +196,8 @@ class PostgresDatabase(Database):
         try:
             connection = PostgresConnection(psycopg.connect(autocommit=True, **settings))
         except psycopg.Error as error:
+            # psycopg leaves the error in a cycle with its frames, which would keep all our callers' alive.
+            traceback.clear_frames(error.__traceback__)
             raise explain(error, self._label) from None
         with self.guarding(connection):
             self._set_up(connection, patience)
