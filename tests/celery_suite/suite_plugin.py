@@ -81,6 +81,8 @@ class ExternalWorker:
         unwanted = [item for item in items if not self.wanted(short_id(item))]
         config.hook.pytest_deselected(items=unwanted)
         items[:] = [item for item in items if item not in unwanted]
+        # These list all that waits, and a test of canvas leaves a retry waiting for minutes.
+        items.sort(key=lambda item: item.path.name != "test_inspect.py")
 
     def pytest_collection_finish(self, session):
         missing = [test for test in self.plan["tests"] or () if test not in self.seen]
