@@ -159,7 +159,7 @@ def test_a_throttled_backlog_joins_its_line_in_bulk_and_in_order(harness, worker
         claimed.append(worker.id_of(delivery := worker.claim()))
         assert not worker.admit(delivery, gate) if claimed[-1] in backlog else worker.finish(delivery)
     assert [name for name in claimed if name not in backlog] == ["timed", "revoked", "other"]
-    assert len(claimed) < len(backlog) / 10
+    assert len(claimed) < 10
     for expected in backlog[1:]:
         _, (running,) = worker.lane.turn([Settlement(running)], [new_id()])
         assert worker.id_of(running) == expected and worker.admit(running, gate)
