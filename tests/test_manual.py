@@ -18,7 +18,8 @@ def unknown_words(line):
     command, words = potatoq, re.sub(r"^(-[Ab] \S+ )*", "", line).partition(" -- ")[0].split()
     while isinstance(command, click.Group) and words and re.fullmatch("[a-z]+", words[0]):
         name = words.pop(0)
-        if not (command := command.get_command(click.Context(command), name)):
+        # Not `get_command`, which installs the import alias in this process for a library's command.
+        if not (command := command.commands.get(name)):
             return [name]
     if command.context_settings.get("ignore_unknown_options") and command.name != "worker":
         return []
