@@ -18,9 +18,9 @@ from potatoq.cli.group import COMMANDS
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import print_json
 from potatoq.compat import alias
-from potatoq.doctor import reference, report, text
+from potatoq.doctor import report, text
 from potatoq.doctor.audit import Audit, Options, audit, find_rule
-from potatoq.doctor.facts import Support
+from potatoq.doctor.facts import Support, System
 from potatoq.doctor.reading.files import Files
 from potatoq.doctor.reading.source import read_source
 from potatoq.doctor.rules.base import Part, Severity
@@ -70,7 +70,7 @@ def doctor(
         raise click.UsageError("--management-url needs --broker.")
     try:
         if explain:
-            click.echo("\n".join([explain, "", *reference.explain(find_rule(explain))]))
+            click.echo("\n".join([explain, "", *text.explain(find_rule(explain))]))
             return
         options = Options.nearest(paths[0] if paths else Path())
     except ImproperlyConfigured as error:
@@ -129,17 +129,21 @@ def _has_import(module: str, name: str | None) -> bool:
 
 def _next_command(cli: Invocation, result: Audit, app: Potatoq | None, broker: str | None) -> str:
     system = result.systems[0]
-    named = (command.flags.get("app") for command in system.commands)
-    known = next(
-        (name for name in (cli.given_app, *named, system.app_module) if isinstance(name, str)), "APP"
-    )
-    start = f"potatoq -A {shlex.quote(known)}"
     if not system.is_found:
         return "potatoq doctor PATH, with the directory or the file that configures Celery"
     if blocker := next((one for one in result.findings if one.rule.part is Part.BLOCKER), None):
         return f"potatoq doctor --explain {blocker.rule.id}"
+    start = _start_of_commands(cli, system)
     if result.unresolved and not app:
         return f"{start} doctor, which imports the app and so sees its real values"
     if not broker:
         return f"{start} doctor --broker URL, to check the broker too; then {start} worker"
-    return f"{start} worker, beside your Celery workers"
+    return f"{start} worker" + (", beside your Celery workers" if result.is_before_switch else "")
+
+
+def _start_of_commands(cli: Invocation, system: System) -> str:
+    names = (cli.given_app, *(command.flags.get("app") for command in system.commands), system.app_module)
+    name = next((name for name in names if isinstance(name, str)), None)
+    if name is None and not system.is_on_celery:  # only Django makes an app that no module holds
+        return "python manage.py potatoq"
+    return f"potatoq -A {shlex.quote(name or 'APP')}"

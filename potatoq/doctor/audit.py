@@ -41,6 +41,10 @@ class Audit:
     silenced: int
 
     @property
+    def is_before_switch(self) -> bool:
+        return any(system.is_found and system.is_on_celery for system in self.systems)
+
+    @property
     def unresolved(self) -> list[tuple[str, Place]]:
         return list(
             dict.fromkeys(key for system in self.systems if system.is_found for key in system.unresolved)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -30,14 +31,21 @@ CELERY_DEFAULTS = {
 class BrokerKind(StrEnum):
     REDIS = "Redis"
     RABBITMQ = "RabbitMQ"
+    POSTGRESQL = "PostgreSQL"
+    SQLITE = "SQLite"
     SQS = "SQS"
     OTHER = "another broker"
 
     @classmethod
     def of(cls, scheme: str) -> BrokerKind:
-        if scheme.startswith(("redis", "sentinel")):
-            return cls.REDIS
-        return cls.RABBITMQ if "amqp" in scheme else cls.SQS if scheme == "sqs" else cls.OTHER
+        marks = {
+            cls.REDIS: "^redis|^sentinel",
+            cls.RABBITMQ: "amqp|rabbitmq",
+            cls.POSTGRESQL: "^postgres",
+            cls.SQLITE: "^sqlite",
+            cls.SQS: "^sqs$",
+        }
+        return next((kind for kind, mark in marks.items() if re.search(mark, scheme)), cls.OTHER)
 
 
 @dataclass(eq=False)
@@ -219,6 +227,8 @@ class System:
     def broker_entry(self) -> Entry:
         flags = (Entry(one.flags["broker"], one.place) for one in self.workers if "broker" in one.flags)
         unset = Entry(Unknown("$CELERY_BROKER_URL, since no file sets it"), self.home)
+        if not (self.is_on_celery or any(layer.gap for layer in self.layers)):
+            unset = Entry("sqlite://", self.home, "CELERY_BROKER_URL")
         written = (self.entry(name) for name in ("broker_url", "broker_write_url", "broker_read_url"))
         return next((entry for entry in (*flags, *written) if entry and entry.value), unset)
 

@@ -26,14 +26,15 @@ def verdict(audit: Audit) -> str:
         return "No Celery configuration was found, so there is no verdict."
     risks = Counter(finding.severity for finding in audit.findings if finding.rule.part is Part.RISK)
     blockers = sum(finding.rule.part is Part.BLOCKER for finding in audit.findings)
-    today = f"{counted(risks[ERROR], 'error')} and {counted(risks[WARNING], 'warning')} today."
-    switch = (
-        f"{counted(blockers, 'blocker')} to clear before a switch."
-        if blockers
-        else "Nothing found blocks a switch."
-    )
-    gaps = len(audit.unresolved) + sum(len(system.unreadable) for system in audit.systems)
-    return f"{today} {switch}" + (" Part of the app could not be judged." if gaps else "")
+    sentences = [f"{counted(risks[ERROR], 'error')} and {counted(risks[WARNING], 'warning')} today."]
+    if blockers:
+        before = " before a switch" if audit.is_before_switch else ""
+        sentences.append(f"{counted(blockers, 'blocker')} to clear{before}.")
+    elif audit.is_before_switch:
+        sentences.append("Nothing found blocks a switch.")
+    if audit.unresolved or any(system.unreadable for system in audit.systems):
+        sentences.append("Part of the app could not be judged.")
+    return " ".join(sentences)
 
 
 def as_json(audit: Audit) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""An audit as a person reads it in a terminal."""
+"""An audit, or one rule, as a person reads it in a terminal."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from click import style
 from potatoq.doctor.audit import Audit, Finding
 from potatoq.doctor.facts import System
 from potatoq.doctor.report import file_of, verdict
-from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Part
+from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Part, Rule
 from potatoq.doctor.values import Place, Undecided
 from potatoq.utils.printable import counted, inert, mask_passwords
+
+TITLES = {Part.RISK: "Risks today", Part.CHANGE: "What changes on Potatoq", Part.BLOCKER: "Blockers"}
 
 _WIDTH = 100
 _CASES = 3  # of one rule, unless all are asked for
@@ -25,12 +27,12 @@ def render(audit: Audit, everything: bool, next_command: str) -> Iterator[str]:
         yield from _heading(system)
     limit = None if everything else _CASES
     risks, changes, blockers = ([one for one in audit.findings if one.rule.part is part] for part in Part)
-    yield from _section("Risks today", _risks(risks, limit))
-    if any(system.is_found for system in audit.systems):
-        yield from _section("What changes on Potatoq", _changes(changes, limit))
-        yield from _section(
-            "Blockers", (line for group in _grouped(blockers) for line in _group(group, limit))
-        )
+    yield from _section(TITLES[Part.RISK], _risks(risks, limit))
+    if audit.is_before_switch:
+        yield from _section(TITLES[Part.CHANGE], _changes(changes, limit))
+    if audit.is_before_switch or blockers:
+        groups = (line for group in _grouped(blockers) for line in _group(group, limit))
+        yield from _section(TITLES[Part.BLOCKER], groups)
     if unresolved := [f"{_where(place)}{message}." for message, place in audit.unresolved]:
         yield from _section("Could not tell", _listed(unresolved, limit and 5, "  "))
     silenced = f" ({counted(audit.silenced, 'finding')} silenced)" if audit.silenced else ""
@@ -39,6 +41,16 @@ def render(audit: Audit, everything: bool, next_command: str) -> Iterator[str]:
         style("\n".join(_wrap(f"Verdict: {verdict(audit)}{silenced}")), bold=True),
         f"Next: {_safe(next_command)}",
     )
+
+
+def explain(rule: Rule) -> Iterator[str]:
+    brokers = f", on {' and '.join(rule.brokers)}" if rule.brokers else ""
+    yield f"{str(rule.severity).capitalize()}{brokers}. {rule.consequence}\n"
+    yield f"- Fix: {rule.fix}"
+    if rule.part is Part.RISK:
+        yield f"- Potatoq: {rule.potatoq or 'The same holds there.'}"
+    if rule.shown_by:
+        yield f"- Shown on real Celery by `python -m tests.doctor.proofs {rule.shown_by}`."
 
 
 def _heading(system: System) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ class Place(NamedTuple):
 
 
 NOWHERE = Place()
+SCALARS = (str, int, float, timedelta, type(None))
 
 
 @dataclass(frozen=True)

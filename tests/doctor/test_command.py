@@ -12,12 +12,12 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from potatoq.doctor import reference
 from potatoq.doctor.audit import audit
 from potatoq.doctor.facts import Support
 from potatoq.doctor.reading.files import MAX_BYTES, Files
 from potatoq.doctor.reading.source import read_source
 from potatoq.doctor.report import as_json
+from tests.doctor import reference
 
 ROOT = Path(__file__).parents[2]
 CONFIG = """\
@@ -38,7 +38,7 @@ def test_the_manuals_example_gives_the_report_that_it_shows(doctor):
 
 def test_the_rule_reference_is_current():
     manual = (ROOT / "docs/doctor.md").read_text()
-    assert manual == reference.page(manual), "Run: python -m potatoq.doctor.reference"
+    assert manual == reference.page(manual), "Run: python -m tests.doctor.reference"
 
 
 def test_nothing_in_a_project_is_run(doctor):

@@ -223,3 +223,46 @@ def test_an_app_that_is_on_potatoq_hears_only_of_the_risks_that_remain(doctor):
     assert [finding["rule"] for finding in doctor.write({"shop.py": app}).report()["findings"]] == [
         "always-eager"
     ]
+
+
+@pytest.mark.parametrize(
+    ("broker", "name"),
+    [
+        (None, "SQLite"),
+        ("sqlite:///q.db", "SQLite"),
+        ("postgresql://db/q", "PostgreSQL"),
+        ("librabbitmq://mq", "RabbitMQ"),
+    ],
+)
+def test_an_app_that_is_on_potatoq_hears_its_brokers_name_and_nothing_of_a_switch(doctor, broker, name):
+    text = (
+        doctor.write({"shop.py": f"from potatoq import Potatoq\napp = Potatoq(broker={broker!r})"})
+        .run()
+        .stdout
+    )
+    assert text.startswith(f"shop.py: on {name}")
+    assert "switch" not in text and "What changes" not in text and "Could not tell" not in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_reported"),
+    [
+        ("broker='redis://a'", False),
+        ("broker='amqp://a'", True),
+        ("broker='redis://a', backend='db+sqlite://'", True),
+    ],
+)
+def test_a_chord_needs_a_backend_that_counts_on_potatoq_too(doctor, settings, is_reported):
+    doctor.write(
+        {"shop.py": f"from potatoq import Potatoq, chord\napp = Potatoq({settings})\nchord([], None)"}
+    )
+    assert bool(doctor.findings("chord-without-counter")) == is_reported
+
+
+def test_a_django_project_whose_app_potatoq_makes_is_not_judged_as_celerys(doctor):
+    settings = "INSTALLED_APPS = ['potatoq.contrib.django']\nPOTATOQ = {'broker_url': 'redis://a'}"
+    result = doctor.write({"site1/settings.py": settings}).run()
+    assert result.exit_code == 0
+    assert "Next: python manage.py potatoq doctor" in result.stdout
+    doctor.write({"site1/celery.py": "from celery import Celery\napp = Celery(broker='redis://a')"})
+    assert doctor.findings("early-ack")

@@ -7,9 +7,9 @@ import re
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from potatoq.doctor.reading.expressions import SCALARS, apply, dotted
+from potatoq.doctor.reading.expressions import apply, dotted
 from potatoq.doctor.reading.objects import App, Class, Function, Member, Symbol
-from potatoq.doctor.values import Entry, Table, Unknown
+from potatoq.doctor.values import SCALARS, Entry, Table, Unknown
 
 if TYPE_CHECKING:
     from potatoq.doctor.reading.statements import Interpreter

@@ -24,6 +24,7 @@ _LONG_NAMES = {
     "b": "broker",
     "c": "concurrency",
     "P": "pool",
+    "Q": "queues",
     "B": "beat",
     "O": "optimization",
     "E": "send_task_events",

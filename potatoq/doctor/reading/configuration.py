@@ -115,7 +115,7 @@ def _source(project: Project, app: App, system: System) -> Table | None:
     if stand_in and _count_settings(stand_in) > _count_settings(app.conf):
         file = (stand_in.place.file or Path()).name
         message = f"The app's settings cannot be followed, so those in {file} are taken"
-        system.unresolved[message, given.place] = None
+        system.cannot_tell(message, given.place)
         app.conf.gap = None
         return stand_in
     missing = Table()
@@ -134,6 +134,7 @@ def _bare_settings(project: Project, support: Support) -> dict[App, System]:
     source = found or project.stray.conf
     app = App(source.place, conf=project.stray.conf if found else Table())
     app.attributes.entries["config_source"] = Entry(source)
+    app.is_on_celery = bool(project.apps) or not _installs_potatoq(project.django_settings)
     namespace = _usual_namespace(source)
     for neighbour in project.apps.values():
         named = neighbour.attributes.get("config_source")
@@ -142,6 +143,12 @@ def _bare_settings(project: Project, support: Support) -> dict[App, System]:
             namespace = neighbour.attributes.get("namespace") if named else namespace
     app.attributes.entries["namespace"] = Entry(namespace)
     return {app: _system(project, app, support)}
+
+
+def _installs_potatoq(django_settings: Table | None) -> bool:
+    """Such a project gets a `Potatoq` app, if it makes none of its own."""
+    installed = django_settings.get("INSTALLED_APPS") if django_settings else None
+    return isinstance(installed, list) and "potatoq.contrib.django" in installed
 
 
 def _likeliest_settings(project: Project) -> Table | None:

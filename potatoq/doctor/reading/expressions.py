@@ -5,18 +5,16 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from potatoq.doctor.reading.objects import Class, Symbol, as_data, either
-from potatoq.doctor.values import Entry, Place, Table, Unknown
+from potatoq.doctor.values import SCALARS, Entry, Place, Table, Unknown
 
 if TYPE_CHECKING:
     from potatoq.doctor.reading.project import Project
 
 _LONGEST = 10_000  # of a text or a list, so that a few doublings cannot fill the memory
-SCALARS = (str, int, float, timedelta, type(None))
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

@@ -14,8 +14,7 @@ from kombu import Queue
 from potatoq.app.settings.conf import UNSET
 from potatoq.app.task import Task as BaseTask
 from potatoq.doctor.facts import System, Task
-from potatoq.doctor.reading.expressions import SCALARS
-from potatoq.doctor.values import NOWHERE, Entry, Place, Table, Unknown
+from potatoq.doctor.values import NOWHERE, SCALARS, Entry, Place, Table, Unknown
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq

@@ -23,8 +23,7 @@ from potatoq.brokers.redis.address import number
 from potatoq.brokers.redis.store import Store
 from potatoq.brokers.values import BrokerConfig
 from potatoq.doctor.facts import BrokerKind, Server, System
-from potatoq.doctor.reading.expressions import SCALARS
-from potatoq.doctor.values import Entry, Table
+from potatoq.doctor.values import SCALARS, Entry, Table
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 
 _SAMPLE = 1000  # of the unacknowledged messages

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from potatoq.doctor.reading import calls
-from potatoq.doctor.reading.expressions import SCALARS, Evaluator
+from potatoq.doctor.reading.expressions import Evaluator
 from potatoq.doctor.reading.objects import App, Class, Function, Symbol, either
-from potatoq.doctor.values import Entry, Table, Unknown
+from potatoq.doctor.values import SCALARS, Entry, Table, Unknown
 
 if TYPE_CHECKING:
     from potatoq.doctor.reading.project import Project

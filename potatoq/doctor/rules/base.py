@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple, TypeVar
 
-from potatoq.doctor.facts import BrokerKind, System, Task
-from potatoq.doctor.values import NOWHERE, Entry, Place, Undecided
-from potatoq.utils.printable import counted
+from potatoq.doctor.facts import BrokerKind, System
+from potatoq.doctor.values import Place, Undecided
 
 
 class Severity(IntEnum):
@@ -83,40 +82,3 @@ def rule(severity: Severity, **fields: Any) -> Callable[[Check], Check]:
         return check
 
     return register
-
-
-def at(entry: Entry, detail: str, setting: str | None = None, **more: Any) -> Hit:
-    suffix = f" That is the default of ${entry.variable}." if entry.variable else ""
-    return Hit(entry.place, detail + suffix, setting, **more)
-
-
-def at_setting(system: System, name: str, detail: str, **more: Any) -> Hit:
-    """Point at a setting, or at where it would go."""
-    return at(system.entry(name) or Entry(None, system.home), detail, name, **more)
-
-
-def at_option(system: System, task: Task, option: str, detail: str, **more: Any) -> Hit:
-    """Point at a task's option, or at the setting that stands in for it."""
-    if entry := system.declared(task, option):
-        return at(entry, detail, option, **more)
-    return at_setting(system, f"task_{option}", detail, **more)
-
-
-def naming(system: System, tasks: Sequence[Task]) -> str:
-    """Say which tasks are meant, in few words."""
-    if tasks[0].place == NOWHERE and not system.tasks:
-        return "every task"
-    if len(tasks) <= 2:
-        return " and ".join(task.name for task in tasks)
-    return (
-        f"all {len(tasks)} tasks"
-        if len(tasks) == len(system.tasks)
-        else f"{len(tasks)} of {len(system.tasks)} tasks"
-    )
-
-
-def span(seconds: float) -> str:
-    for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
-        if seconds % size == 0:
-            return counted(int(seconds // size), unit)
-    return f"{seconds:,.10g} s"

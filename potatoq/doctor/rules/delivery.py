@@ -6,8 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from potatoq.doctor.facts import BrokerKind, System, Task, seconds
-from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at, at_option, at_setting, naming, rule, span
-from potatoq.doctor.values import Entry, Table, Undecided, Unknown
+from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, rule
+from potatoq.doctor.rules.hits import at, at_option, at_setting, naming, span
+from potatoq.doctor.rules.questions import (
+    is_late,
+    uses_quorum_queues,
+    visibility_timeout,
+)
+from potatoq.doctor.values import Entry, Table, Unknown
 
 _TIMES_OUT = (BrokerKind.REDIS, BrokerKind.SQS)
 _LEASE = "A lease lasts as long as its task runs, and a dead worker's tasks return after 30 s."
@@ -70,41 +76,11 @@ def late_limits(system: System) -> list[Hold]:
     return list(holds.values())
 
 
-def is_late(system: System, task: Task) -> bool:
-    return bool(system.option(task, "acks_late"))
-
-
-def visibility_timeout(system: System) -> float:
-    entry = system.inner("broker_transport_options", "visibility_timeout")
-    given = entry and seconds(entry.known("visibility_timeout"))
-    return given or (1800 if system.broker is BrokerKind.SQS else 3600)
-
-
-def uses_quorum_queues(system: System) -> bool:
-    return system.setting("task_default_queue_type") == "quorum" or "quorum" in queue_arguments(
-        system, "x-queue-type"
-    )
-
-
 def _broker_delays(system: System) -> bool:
     """Celery leaves a delay to RabbitMQ only with quorum queues, and an exchange that is not direct."""
     if system.broker is not BrokerKind.RABBITMQ or not uses_quorum_queues(system):
         return False
     return bool(system.setting("task_default_exchange_type") != "direct" or system.setting("task_queues"))
-
-
-def queue_arguments(system: System, name: str) -> list[object]:
-    """Return one argument of each queue in task_queues."""
-    queues = system.setting("task_queues")
-    listed = [entry.value for entry in queues.entries.values()] if isinstance(queues, Table) else queues or []
-    found: list[object] = []
-    for queue in listed if isinstance(listed, list) else []:
-        if not isinstance(queue, Table):
-            raise Undecided("task_queues", (system.entry("task_queues") or Entry(None)).place, "code")
-        arguments = queue.get("queue_arguments")
-        direct = queue.get(name.removeprefix("x-").replace("-", "_"))
-        found.append(direct or (arguments.get(name) if isinstance(arguments, Table) else arguments))
-    return found
 
 
 @rule(

@@ -1,24 +1,14 @@
-"""How workers, beat and the broker are run."""
+"""How workers and beat are run."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from potatoq.doctor.facts import BrokerKind, Command, System, Task, seconds
-from potatoq.doctor.rules.base import (
-    ERROR,
-    NOTE,
-    WARNING,
-    Hit,
-    at_option,
-    at_setting,
-    naming,
-    rule,
-    span,
+from potatoq.doctor.facts import BrokerKind, Command, System, seconds
+from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, rule
+from potatoq.doctor.rules.hits import at_flag, at_rate_limit, at_setting, naming
+from potatoq.doctor.rules.questions import (
+    each_worker,
+    rate_limited,
 )
-from potatoq.doctor.rules.delivery import uses_quorum_queues, visibility_timeout
-from potatoq.doctor.values import NOWHERE, Place
-from potatoq.utils.printable import counted
 
 _ONE_LEADER = "Elects one leader through the broker, so any number of beats fire each entry once."
 
@@ -27,30 +17,16 @@ def _workers(system: System) -> list[Command]:
     return system.workers
 
 
-def each_worker(system: System) -> Sequence[Command | None]:
-    return system.each_worker
-
-
-def at_flag(system: System, worker: Command | None, name: str, detail: str, **more: object) -> Hit:
-    hit = at_setting(system, name, detail, **more)
-    return hit._replace(place=worker.place) if worker and name.partition("_")[2] in worker.flags else hit
-
-
 def _together(system: System, command: Command) -> list[Command]:
     """Return the commands that run at the same time as this one, and itself."""
     beside = (one for one in system.commands if one.place.file == command.place.file and one.is_service)
     return list(beside) if command.is_service else [command]
 
 
-def rate_limited(system: System) -> list[Task]:
-    if system.setting("worker_disable_rate_limits"):
-        return []
-    return system.tasks_where(lambda task: system.option(task, "rate_limit", "task_default_rate_limit"))
-
-
-def at_rate_limit(system: System, task: Task, detail: str, **more: object) -> Hit:
-    is_own = system.declared(task, "rate_limit")
-    return at_option(system, task, "rate_limit" if is_own else "default_rate_limit", detail, **more)
+def _sharing_queues(system: System, worker: Command) -> int:
+    """Count the workers that run at once on this one's queues."""
+    peers = (one for one in _together(system, worker) if one.verb == "worker")
+    return sum(one.replicas for one in peers if one.flags.get("queues") == worker.flags.get("queues"))
 
 
 @rule(
@@ -107,16 +83,7 @@ def rate_limit_per_worker(system: System) -> Hit | None:
     """Each worker applies a rate limit by itself, so the real rate is the limit times the workers."""
     if not (limited := rate_limited(system)):
         return None
-    counts = [
-        sum(
-            one.replicas
-            for one in _together(system, worker)
-            if one.verb == "worker"
-            and one.flags.get("Q", one.flags.get("queues"))
-            == worker.flags.get("Q", worker.flags.get("queues"))
-        )
-        for worker in system.workers
-    ]
+    counts = [_sharing_queues(system, worker) for worker in system.workers]
     count = max([*counts, list((system.server.workers or {}).values()).count("Celery")])
     if count == 1:
         return None
@@ -263,79 +230,3 @@ def events_off(system: System) -> Hit | None:
     if flower and not all(system.setting(name, worker) for worker in each_worker(system)):
         return Hit(flower.place, "Flower runs here, and task events are off.", name)
     return None
-
-
-@rule(
-    NOTE,
-    brokers=[BrokerKind.RABBITMQ],
-    fix="Move to quorum queues, with task_default_queue_type (Celery 5.5).",
-)
-def classic_queues(system: System) -> Hit | None:
-    """A classic queue lives on one node, and is unavailable while that node is down."""
-    if types := system.server.queue_types:
-        classic = sorted(name for name, kind in types.items() if kind == "classic")
-        return Hit(NOWHERE, f"These are classic: {', '.join(classic[:5])}.") if classic else None
-    name = "task_default_queue_type"
-    return None if uses_quorum_queues(system) else at_setting(system, name, "Queues are declared as classic.")
-
-
-@rule(
-    ERROR, fix="Set maxmemory-policy to noeviction, and keep caches on another Redis.", shown_by="full_redis"
-)
-def redis_eviction(system: System) -> Hit | None:
-    """A full Redis deletes whole queues under an allkeys policy, and results under a volatile one."""
-    policy, server = system.server.eviction_policy, system.server
-    if policy in (None, "noeviction"):
-        return None
-    severity = ERROR if "allkeys" in str(policy) and server.memory_limit else WARNING
-    return Hit(NOWHERE, f"maxmemory-policy is {policy}.", "maxmemory-policy", severity)
-
-
-@rule(WARNING, fix="Set appendonly to yes.", shown_by="restarted_redis")
-def redis_persistence(system: System) -> Hit | None:
-    """When Redis crashes, it loses the tasks that came after its last snapshot."""
-    return Hit(NOWHERE, "appendonly is off.", "appendonly") if system.server.append_only is False else None
-
-
-@rule(
-    ERROR,
-    fix="Start a worker with the same broker settings, or run `potatoq migrate rescue`.",
-    potatoq="Puts overdue messages of its queues back.",
-)
-def stranded_messages(system: System) -> Hit | None:
-    """Messages that a worker took and never acknowledged are in no queue until someone puts them back."""
-    count = system.server.overdue
-    return (
-        Hit(NOWHERE, f"Redis has {counted(count, 'message')} past the visibility timeout.") if count else None
-    )
-
-
-@rule(
-    ERROR,
-    each=lambda system: [system.server.etas] if system.server.etas else [],
-    fix="Raise visibility_timeout above the furthest ETA.",
-    potatoq="Keeps delayed tasks in the broker until they are due.",
-    shown_by="long_countdown",
-)
-def held_etas(system: System, etas: list[float]) -> Hit | None:
-    """Workers hold tasks that are due after the visibility timeout, and each will run more than once."""
-    timeout = visibility_timeout(system)
-    count = sum(eta > timeout for eta in etas)
-    detail = f"Workers hold {counted(count, 'task')} due in more than {span(timeout)}."
-    return Hit(NOWHERE, detail, "visibility_timeout") if count else None
-
-
-@rule(
-    ERROR,
-    fix="Correct the file, run the doctor on the project's version of Python, or exclude the file.",
-    each=lambda system: system.unreadable.items(),
-)
-def unreadable_file(system: System, problem: tuple[Place, str]) -> Hit | None:
-    """The file was not audited."""
-    return Hit(*problem)
-
-
-@rule(ERROR, fix="Name the directory or the file that configures Celery, or import the app with -A.")
-def no_configuration(system: System) -> Hit | None:
-    """No setting was audited, so this report says nothing about the app's health."""
-    return None if system.is_found else Hit(NOWHERE, "No Celery configuration was found.")

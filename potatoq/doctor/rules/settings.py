@@ -12,7 +12,8 @@ from potatoq.app.settings.problems import is_addressed_to_us, meant_by
 from potatoq.app.settings.table import OLD_NAMES, SETTINGS
 from potatoq.app.task import Task as BaseTask
 from potatoq.doctor.facts import System, Task, seconds
-from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at, at_setting, rule
+from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, rule
+from potatoq.doctor.rules.hits import at, at_setting
 from potatoq.doctor.values import Entry, Table
 
 Written = tuple[str, Entry]

@@ -10,9 +10,13 @@ from potatoq.app.settings.table import INERT_TRANSPORT_OPTIONS, SETTINGS, Fate
 from potatoq.backends import BACKEND_ALIASES
 from potatoq.brokers import DRIVERS
 from potatoq.doctor.facts import CELERY_DEFAULTS, Command, Import, System, Task, scheme_of
-from potatoq.doctor.rules.base import ERROR, NOTE, Hit, Part, at, at_option, at_setting, naming, rule, span
-from potatoq.doctor.rules.delivery import is_late
-from potatoq.doctor.rules.operations import at_flag, at_rate_limit, each_worker, rate_limited
+from potatoq.doctor.rules.base import ERROR, NOTE, Hit, Part, rule
+from potatoq.doctor.rules.hits import at, at_flag, at_option, at_rate_limit, at_setting, naming, span
+from potatoq.doctor.rules.questions import (
+    each_worker,
+    is_late,
+    rate_limited,
+)
 from potatoq.doctor.values import NOWHERE, Entry
 from potatoq.worker.pools import POOLS
 

@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from potatoq.doctor.facts import BrokerKind, Construct, Publish, System, Task, Wait
-from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, at, at_option, at_setting, naming, rule, span
-from potatoq.doctor.rules.delivery import is_late, queue_arguments, uses_quorum_queues
+from potatoq.doctor.rules.base import ERROR, NOTE, WARNING, Hit, rule
+from potatoq.doctor.rules.hits import at, at_option, at_setting, naming, span
+from potatoq.doctor.rules.questions import (
+    is_late,
+    queue_arguments,
+    uses_quorum_queues,
+)
 from potatoq.doctor.values import Entry, Table
 
 
@@ -16,6 +21,11 @@ def _tasks(system: System) -> list[Task]:
 
 def _chords(system: System) -> list[Construct]:
     return [one for one in system.constructs if one.kind == "chord"]
+
+
+def _needs_backend(system: System) -> bool:
+    """A `Potatoq(...)` app keeps results in its broker, unless that is RabbitMQ."""
+    return system.is_on_celery or system.broker is BrokerKind.RABBITMQ
 
 
 def _has_backend(system: System) -> bool:
@@ -196,16 +206,15 @@ def get_inside_task(system: System, wait: Wait) -> Hit | None:
     WARNING,
     each=_chords,
     fix="Use a result backend that counts a chord's parts, such as Redis.",
-    potatoq="Counts the parts on every backend, and never polls.",
 )
 def chord_without_counter(system: System, chord: Construct) -> Hit | None:
-    """A chord fails without a result backend or with rpc://, and polls every second with a SQL database."""
+    """A chord fails without a result backend or with rpc://, and polls every second with a db+ URL."""
     backend = system.setting("result_backend")
-    if not backend:
+    if not backend and _needs_backend(system):
         return Hit(chord.place, "No file sets result_backend.", "result_backend")
     if str(backend).startswith(("rpc", "db+")):
         return Hit(
-            chord.place, f"The backend is {'rpc' if backend.startswith('rpc') else 'SQL'}.", "result_backend"
+            chord.place, f"The backend is {'rpc' if backend.startswith('rpc') else 'db+'}.", "result_backend"
         )
     return None
 
