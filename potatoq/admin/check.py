@@ -14,15 +14,17 @@ from potatoq.admin.payloads import task_name
 from potatoq.app.settings.problems import Trouble
 from potatoq.app.task import Task
 from potatoq.beat.scheduler import Scheduler
+from potatoq.brokers.contract import Capability
 from potatoq.brokers.shared_state import Swap
 from potatoq.exceptions import QueueNotFound
 from potatoq.protocol.message import UnreadableMessage
+from potatoq.utils.printable import counted
 
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
     from potatoq.brokers.contract import Broker
 
-# Of each queue's ready messages, and of its delayed ones.
+# Of each queue's ready messages, and of its throttled and its delayed ones.
 MESSAGES_READ = 10_000
 
 
@@ -101,22 +103,32 @@ def check_waiting(app: Potatoq, external: Sequence[str] = ()) -> Iterator[Findin
     if not gone:
         return
     for queue in app.broker.inspection.queues():
-        names, complete = _waiting_names(app.broker, queue)
+        names, unread = _waiting_names(app.broker, queue)
         for name in sorted(gone.intersection(names)):
             problem = f"{name!r} is gone, and its messages still wait in {queue!r} ({names[name]:,})."
             fix = "Keep a task of that name until they have run, or they will be dead-lettered."
             yield Finding("gone", name, f"{problem} {fix}")
-        if not complete:
-            problem = f"Only the first {MESSAGES_READ:,} ready and delayed messages of {queue!r} were read."
-            yield Finding("unchecked", queue, f"{problem} Others may be for {', '.join(sorted(gone))}.")
+        if unread:
+            problem = f"{counted(unread, 'waiting message')} of {queue!r} could not be read."
+            fix = "Let the queue drain, or name those tasks with --external if none of them waits."
+            yield Finding("unchecked", queue, f"{problem} They may be for {', '.join(sorted(gone))}. {fix}")
 
 
-def _waiting_names(broker: Broker, queue: str) -> tuple[Counter[str], bool]:
-    """Count a queue's waiting messages by task, and say whether that is all of them."""
-    ready = broker.inspection.ready(queue, MESSAGES_READ + 1)
-    delayed = [entry.raw for entry in broker.inspection.delayed([queue], MESSAGES_READ + 1)]
-    names = Counter(_name_in(broker, raw) for raw in (*ready, *delayed))
-    return names, max(len(ready), len(delayed)) <= MESSAGES_READ
+def _waiting_names(broker: Broker, queue: str) -> tuple[Counter[str], int]:
+    """Count by task the waiting messages that the broker shows, and return how many others there may be."""
+    inspection = broker.inspection
+    depth = inspection.depth(queue)
+    kinds = [
+        (depth.ready, inspection.ready(queue, MESSAGES_READ)),
+        (depth.throttled, inspection.throttled(queue, MESSAGES_READ)),
+        (depth.delayed, [entry.raw for entry in inspection.delayed([queue], MESSAGES_READ)]),
+    ]
+    names = Counter(_name_in(broker, raw) for _, shown in kinds for raw in shown)
+    # Where a broker shows its messages, fewer than it had counted means that workers took some meanwhile.
+    is_blind = Capability.INSPECT_QUEUES not in broker.capabilities
+    cut_short = [(count, len(shown)) for count, shown in kinds if is_blind or len(shown) == MESSAGES_READ]
+    unread = sum(max(count - read, 0) for count, read in cut_short if count)
+    return names, unread + (inspection.delayed_in_all() or 0)
 
 
 def _name_in(broker: Broker, raw: bytes) -> str:

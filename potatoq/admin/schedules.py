@@ -56,9 +56,14 @@ def set_enabled(app: Potatoq, name: str, enabled: bool) -> None:
 
 def run_now(app: Potatoq, name: str) -> str | None:
     """Send an entry's task once, enabled or not, and return its id. Its due times stay as they are."""
+    if name not in app.conf.beat_schedule and name in Ledger(app).names():
+        raise UnknownEntry(
+            f"The broker has only the history of {name!r}. Name the app that defines it with -A."
+        )
     _require(name, set(app.conf.beat_schedule), "beat_schedule")
     scheduler = Scheduler(app, lazy=True)
-    result = scheduler.send_entry(scheduler.checked_entry(name, app.conf.beat_schedule[name]), {})
+    entry = scheduler.checked_entry(name, app.conf.beat_schedule[name])
+    result = scheduler.send_entry(entry, app.now().astimezone(UTC))
     return getattr(result, "id", None)  # an override of `apply_async` may return nothing
 
 
@@ -70,8 +75,9 @@ def _require(name: str, names: set[str], where: str) -> None:
 
 
 def _in_words(schedule: object) -> str:
-    """Shorten Celery's `<freq: 5.00 minutes>` and `<crontab: 0 3 * * * (m/h/dM/MY/d)>`."""
+    """Shorten `<freq: 5.00 minutes>`, `<crontab: 0 3 * * * (m/h/dM/MY/d)>` and `<solar: ...>`."""
     text = re.sub(r"^<freq: (.*?)(?:\.00)? (\w+)>$", r"every \1 \2", str(schedule))
+    text = re.sub(r"^<solar: (.*)>$", r"\1", text)
     return re.sub(r"^<crontab: (.*) \(m/h/dM/MY/d\)(.*)>$", r"\1\2", text)
 
 

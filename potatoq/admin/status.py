@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
-from potatoq.admin.workers import shared_names
+from potatoq.admin.asking import ask, together
+from potatoq.admin.workers import answering, shared_names
 from potatoq.beat.ledger import ROLE_PREFIX, ROLES
 from potatoq.brokers.queue_status import QueueStatus as QueueStatus
 from potatoq.brokers.queue_status import read_queues
@@ -14,6 +17,35 @@ from potatoq.brokers.queue_status import read_queues
 if TYPE_CHECKING:
     from potatoq.admin.workers import WorkerInfo
     from potatoq.app.base import Potatoq
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    kind: str | None  # None for a beat, or a worker with a broken command, which answers only the ping
+    queues: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    queues: list[QueueStatus]
+    workers: list[Node]
+    beat: dict[str, str | None]
+    warnings: list[str]
+    delayed_in_all: int | None  # where the broker cannot count them by queue
+
+
+def report(app: Potatoq, timeout: float, import_tasks: Callable[[], object]) -> Report:
+    """`import_tasks` is called only if Celery workers answer, since they would ignore the tasks' limits."""
+    pinged, workers = together(partial(ask, app, "ping", timeout), partial(answering, app, timeout))
+    found = queues(app, also=[name for worker in workers for name in worker.queues])
+    if not all(worker.is_potatoq for worker in workers):
+        import_tasks()
+    others = {name for name, _ in pinged} - {worker.name for worker in workers}
+    nodes = [Node(worker.name, worker.kind, worker.queues) for worker in workers]
+    nodes += (Node(name, None, ()) for name in sorted(others))
+    warned = list(warnings(app, found, workers))
+    return Report(found, nodes, beat_leaders(app), warned, app.broker.inspection.delayed_in_all())
 
 
 def queues(app: Potatoq, also: Sequence[str] = ()) -> list[QueueStatus]:

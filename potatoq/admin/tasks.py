@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from kombu.exceptions import DecodeError
 
 from potatoq import states
-from potatoq.admin import delayed, payloads, workers
+from potatoq.admin import asking, delayed, payloads
+from potatoq.brokers.contract import Capability
 from potatoq.protocol.message import UnreadableMessage
 from potatoq.protocol.serialization import PICKLE
 from potatoq.utils.printable import mask_passwords
@@ -100,8 +101,8 @@ def _matches(broker: Broker, messages: list[bytes], task_id: str) -> Iterator[tu
 
 def _at_workers(app: Potatoq, task_id: str, timeout: float) -> Iterator[Sighting]:
     # Only the second answer says when a task that Celery holds is due.
-    answers, held = workers.together(
-        partial(workers.ask, app, "query_task", timeout, ids=[task_id]),
+    answers, held = asking.together(
+        partial(asking.ask, app, "query_task", timeout, ids=[task_id]),
         partial(delayed.held_by_celery, app, timeout),
     )
     if task := next((task for task in held if task.id == task_id), None):
@@ -135,9 +136,9 @@ def _state(app: Potatoq, task_id: str) -> str | None:
 
 
 def _unsearched(broker: Broker, queues: list[str]) -> Iterator[str]:
+    listed = MOST_SEARCHED if Capability.INSPECT_QUEUES in broker.capabilities else 0
     for queue in queues:
         depth, _ = broker.inspection.glance(queue)
-        listed = MOST_SEARCHED if depth.running is not None else 0  # RabbitMQ shows no message
         if depth.ready > listed:
             yield f"{depth.ready - listed:,} of the ready messages of {queue!r}"
         if depth.throttled and depth.throttled > listed:

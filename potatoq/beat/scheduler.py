@@ -220,14 +220,15 @@ class Scheduler(Timetable):
 
     def _send(self, entry: ScheduleEntry) -> Any:
         assert self._run and self._run.due
-        due = self._run.due.isoformat()
-        options = {"task_id": run_id(self.ledger.space, entry.name, due)} if self.ledger else {}
-        return self.send_entry(entry, {DUE_HEADER: due}, **options)
+        due = self._run.due
+        options = {"task_id": run_id(self.ledger.space, entry.name, due.isoformat())} if self.ledger else {}
+        return self.send_entry(entry, due, **options)
 
-    def send_entry(self, entry: ScheduleEntry, headers: dict[str, Any], **defaults: Any) -> Any:
+    def send_entry(self, entry: ScheduleEntry, due: datetime, **defaults: Any) -> Any:
         """Send an entry's task, and record nothing."""
         options = defaults | {k: v for k, v in (entry.options or {}).items() if k not in missed.OPTIONS}
-        options["headers"] = {**(options.get("headers") or {}), "celery_beat_task": True, **headers}
+        marks = {"celery_beat_task": True, DUE_HEADER: due.isoformat()}
+        options["headers"] = {**(options.get("headers") or {}), **marks}
         args, kwargs = evaluate_args(entry.args), evaluate_kwargs(entry.kwargs)
         if (task := self.app.tasks.get(entry.task)) is not None:
             return task.apply_async(args, kwargs, **options)

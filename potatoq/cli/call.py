@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from potatoq import exceptions, states
-from potatoq.cli.invocation import Invocation
+from potatoq.cli.invocation import OTHER_BACKENDS, Invocation
 from potatoq.cli.params import JSON_ARRAY, JSON_OBJECT, SECONDS, TIME, TIME_OR_SECONDS
 
 
@@ -43,6 +43,7 @@ def call(cli: Invocation, /, name: str, **options: Any) -> None:
 @click.pass_obj
 def result(cli: Invocation, task_id: str, task: str | None, traceback: bool, timeout: float | None) -> None:
     """Wait for a task and print what it returned. If it failed, the exit code is 1."""
+    is_guess = cli.guess_backend()
     handle = _handle(cli, task_id, task)
     if not handle.backend.enabled:
         raise click.UsageError("There is no result backend. Name the app with -A, or use --result-backend.")
@@ -52,6 +53,8 @@ def result(cli: Invocation, task_id: str, task: str | None, traceback: bool, tim
         return
     if state in (states.PENDING, states.UNKNOWN) and not cli.quiet:
         cli.echo(f"Waiting: the backend knows nothing of {task_id} yet. --timeout bounds the wait.", err=True)
+        if is_guess:
+            cli.echo(OTHER_BACKENDS, err=True)
     try:
         value = handle.get(timeout=timeout, propagate=False)
     except exceptions.TimeoutError:

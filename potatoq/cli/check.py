@@ -7,8 +7,8 @@ import click
 from potatoq.admin import check as admin
 from potatoq.app.defining.registrar import DuplicateTaskNameWarning
 from potatoq.cli.invocation import Invocation
-from potatoq.cli.output import counted, json_option, print_json
-from potatoq.utils.printable import inert
+from potatoq.cli.output import json_option, print_json
+from potatoq.utils.printable import counted, inert
 
 
 @click.command()

@@ -11,7 +11,6 @@ from potatoq.admin.payloads import as_call
 from potatoq.brokers.contract import Capability
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import (
-    counted,
     duration,
     json_option,
     print_json,
@@ -20,7 +19,7 @@ from potatoq.cli.output import (
     timeout_option,
     timestamp,
 )
-from potatoq.utils.printable import inert
+from potatoq.utils.printable import counted, inert
 
 MOST_LISTED = 10_000
 _NO_INDEX = "This broker cannot show the tasks that it delays. Set state_url to keep an index of them."
@@ -56,7 +55,7 @@ def list_tasks(cli: Invocation, limit: int, reveal: bool, timeout: float, as_jso
     elif shown:
         headings = ["ID", "DUE AT", "IN", "TASK", "QUEUE", "HELD BY", "ARGUMENTS"]
         print_table(headings, (_row(task, reveal) for task in shown))
-    else:
+    elif _is_indexed(cli):
         cli.echo("No delayed tasks.")
     if len(found) > limit:
         cli.echo(f"These are the soonest {limit:,}. Raise --limit for more.", err=True)

@@ -17,7 +17,6 @@ from potatoq.brokers.contract import Broker
 from potatoq.cli.invocation import Invocation
 from potatoq.cli.output import (
     confirm,
-    counted,
     force_option,
     json_option,
     print_json,
@@ -27,7 +26,7 @@ from potatoq.cli.output import (
     with_progress,
 )
 from potatoq.cli.params import DURATION, stacked
-from potatoq.utils.printable import inert
+from potatoq.utils.printable import counted, inert
 from potatoq.worker.outcomes import Reason
 
 _FILTERS = {
@@ -135,7 +134,8 @@ def retry(cli: Invocation, selection: Selection, everything: bool, force: bool, 
     """
     broker = cli.app.broker
     letters = _choose(broker, selection, everything, force, "Run {} again?")
-    cli.record("failed.retry", list(letters.values()))
+    if letters:
+        cli.record("failed.retry", list(letters.values()))
     if cli.guess_backend():
         cli.echo("Results outside the broker's store are cleared only with -A or --result-backend.", err=True)
     watch = partial(with_progress, label="Replaying", quiet=cli.quiet)
@@ -161,7 +161,8 @@ def purge(cli: Invocation, selection: Selection, everything: bool, force: bool, 
     """Delete failed tasks for good."""
     broker = cli.app.broker
     letters = _choose(broker, selection, everything, force, "Delete {} for good?")
-    cli.record("failed.purge", list(letters.values()))
+    if letters:
+        cli.record("failed.purge", list(letters.values()))
     deleted = admin.delete(broker, list(letters))
     if as_json:
         print_json({"deleted": deleted})

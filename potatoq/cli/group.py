@@ -1,4 +1,4 @@
-"""The global flags, the table of subcommands, and the one place where errors become messages."""
+"""The global flags, and the table of subcommands."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from click.core import ParameterSource
 
 from potatoq import __version__
 from potatoq.app.refusals import REFUSED_COMMANDS
+from potatoq.cli import errors
 from potatoq.cli.app_flags import WithAppFlags
 from potatoq.cli.invocation import Invocation
 from potatoq.compat import alias
-from potatoq.utils.printable import inert, mask_passwords
 
 # A command's module is imported when the command is used.
 COMMANDS = {
@@ -51,9 +51,6 @@ _VARIABLE_OF = {
     "config": "CELERY_CONFIG_MODULE",
     "loader": "CELERY_LOADER",
 }
-
-EXIT_MISCONFIGURED = 2
-EXIT_UNAVAILABLE = 69  # EX_UNAVAILABLE, which Celery's probes exit with too
 
 
 class _LazyCommands(UserDict[str, Any]):
@@ -101,10 +98,10 @@ class _Group(click.Group):
         except click.ClickException as error:
             if isinstance(error, click.NoSuchOption):
                 self._point_to_global_flag(error)
-            vars(error)["message"] = inert(mask_passwords(error.message), keep="\n\t")
+            vars(error)["message"] = errors.printable(error.message)
             raise
         except Exception as error:
-            if (explained := _explain(error, ctx)) is None:
+            if (explained := errors.explain(error, ctx)) is None:
                 raise
             raise explained from error
 
@@ -121,28 +118,6 @@ def _refusal(name: str, message: str) -> click.Command:
 
     any_words = {"ignore_unknown_options": True, "allow_extra_args": True}
     return click.Command(name, any_words, refuse, help=message)
-
-
-def _explain(error: Exception, ctx: click.Context) -> click.ClickException | None:
-    """Return a message for an error that the user can mend, or None for one that needs its traceback."""
-    from potatoq.exceptions import AlreadyRegistered, BackendError, ImproperlyConfigured, OperationalError
-
-    if isinstance(error, AlreadyRegistered | ImproperlyConfigured):
-        advice, exit_code = "", EXIT_MISCONFIGURED
-    elif isinstance(error, OperationalError):
-        advice, exit_code = "\nCheck that the broker is running, and its URL (-b).", EXIT_UNAVAILABLE
-    elif isinstance(error, BackendError):
-        advice, exit_code = (
-            "\nCheck that the backend is running, and its URL (--result-backend).",
-            EXIT_UNAVAILABLE,
-        )
-    else:
-        return None
-    if ctx.obj and not any([ctx.obj.given_app, *map(ctx.params.get, ("broker", "config"))]):
-        advice += "\nNo app was named. Add -A, or -b with the broker's URL."
-    explained = click.ClickException(inert(mask_passwords(f"{error}{advice}"), keep="\n\t"))
-    vars(explained)["exit_code"] = exit_code
-    return explained
 
 
 @contextmanager

@@ -17,6 +17,8 @@ from potatoq.utils.printable import inert
 if TYPE_CHECKING:
     from potatoq.app.base import Potatoq
 
+OTHER_BACKENDS = "For results outside the broker's store, add -A or --result-backend."
+
 
 @dataclass
 class Invocation:

@@ -1,10 +1,7 @@
 """`potatoq migrate`."""
 
-import os
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,9 +10,10 @@ import click
 from potatoq.admin import migration
 from potatoq.admin.migration import QueueState
 from potatoq.cli.invocation import Invocation
-from potatoq.cli.output import counted, json_option, print_json, print_table
+from potatoq.cli.output import json_option, print_json, print_table
 from potatoq.cli.params import NAMES
-from potatoq.compat.rewrite import rewrite
+from potatoq.compat.rewrite import python_files, rewrite_file
+from potatoq.utils.printable import counted
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 _queues = click.option("-Q", "--queues", type=NAMES, help="These queues, not all that are known.")
@@ -127,14 +125,9 @@ def rollback(cli: Invocation, queues: list[str] | None, timeout: float, dry_run:
 def imports(cli: Invocation, paths: tuple[Path, ...], dry_run: bool) -> None:
     """Rewrite the `celery` imports of Python files. Exit 1 if some are left."""
     changed, problems = 0, []
-    for path in (file for root in paths for file in _python_files(root)):
+    for path in (file for root in paths for file in python_files(root)):
         try:
-            source = path.read_bytes()
-            if b"celery" not in source and b"billiard" not in source:
-                continue
-            result = rewrite(source)
-            if result.changed and not dry_run:
-                _replace_file(path, result.source)
+            result = rewrite_file(path, dry_run)
         except (OSError, SyntaxError, ValueError) as error:
             problems.append(f"{path}: not changed: {error}")
             continue
@@ -166,26 +159,3 @@ def _with_progress(batches: Iterable[int], expected: int) -> int:
             total += size
             bar.update(size)
     return total
-
-
-def _python_files(root: Path) -> Iterator[Path]:
-    if root.is_file():
-        yield root
-    for directory, folders, files in os.walk(root):
-        # Hidden folders and environments hold other people's code.
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not (name.startswith(".") or name in ("site-packages", "node_modules"))
-        )
-        yield from (Path(directory, name) for name in sorted(files) if name.endswith((".py", ".pyi")))
-
-
-def _replace_file(path: Path, content: bytes) -> None:
-    """Write beside the file and rename, so that an interruption leaves it whole."""
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".potatoq-") as directory:
-        draft = Path(directory, path.name)
-        draft.write_bytes(content)
-        shutil.copymode(path, draft)
-        draft.replace(path)

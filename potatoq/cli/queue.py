@@ -4,8 +4,9 @@ import click
 
 from potatoq.admin import queues as admin
 from potatoq.cli.invocation import Invocation
-from potatoq.cli.output import confirm, counted, force_option
+from potatoq.cli.output import confirm, force_option
 from potatoq.cli.params import NAMES
+from potatoq.utils.printable import counted
 
 
 @click.group()

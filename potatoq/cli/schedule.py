@@ -37,16 +37,17 @@ def list_(cli: Invocation, /, as_json: bool) -> None:
     if as_json:
         print_json({"leader": leader, "entries": [asdict(entry) for entry in entries]})
         return
-    print_table(["NAME", "TASK", "SCHEDULE", "LAST RUN", "NEXT RUN", "RUNS", "STATE"], map(_row, entries))
+    rows = (_row(entry, has_app=bool(cli.given_app or app.conf.beat_schedule)) for entry in entries)
+    print_table(["NAME", "TASK", "SCHEDULE", "LAST RUN", "NEXT RUN", "RUNS", "STATE"], rows)
     cli.echo(f"\nThe beat {leader} leads." if leader else "\nNo beat is running. `potatoq beat` starts one.")
 
 
-def _row(entry: schedules.EntryStatus) -> list[object]:
+def _row(entry: schedules.EntryStatus, has_app: bool) -> list[object]:
     times = [timestamp(moment) if moment else "-" for moment in (entry.last_run, entry.next_run)]
     state = "enabled" if entry.enabled else "disabled"
     if entry.problem:
         state = f"broken: {entry.problem}"
-    elif not entry.task:
+    elif has_app and not entry.task:
         state += ", not in beat_schedule"
     return [entry.name, entry.task or "-", entry.schedule or "-", *times, entry.runs, state]
 
@@ -79,7 +80,7 @@ def enable(cli: Invocation, /, name: str) -> None:
 def run(cli: Invocation, /, name: str) -> None:
     """Send an entry's task now, as an extra run, and print its id."""
     with _explained(name):
-        task_id = schedules.run_now(cli.app_with_tasks, name)
+        task_id = schedules.run_now(_app(cli), name)
     cli.echo(task_id or "The task's apply_async returned no id.")
     cli.record("schedule.run", name)
 

@@ -6,37 +6,27 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import click
 
 from potatoq.admin import status as admin
-from potatoq.admin.status import QueueStatus
-from potatoq.admin.workers import answering, ask, together
-from potatoq.cli import control
+from potatoq.admin.status import QueueStatus, Report
+from potatoq.cli import replies
+from potatoq.cli.errors import NoReply
 from potatoq.cli.invocation import Invocation
-from potatoq.cli.output import counted, duration, print_json, print_table, timestamp
+from potatoq.cli.output import duration, print_json, print_table, timestamp
 from potatoq.exceptions import BrokerUnavailable
-from potatoq.utils.printable import inert, mask_passwords
+from potatoq.utils.printable import counted, inert, mask_passwords
 
 _WATCH_SECONDS = 2.0
 _COUNTS = ("ready", "running", "delayed", "throttled", "failed")
 
 
-@dataclass(frozen=True)
-class _Report:
-    queues: list[QueueStatus]
-    workers: list[dict[str, Any]]
-    beat: dict[str, str | None]
-    warnings: list[str]
-    delayed_in_all: int | None  # where the broker cannot count them by queue
-
-
 @click.command()
 @click.option("-w", "--watch", is_flag=True, allow_from_autoenv=False, help="Repeat until interrupted.")
-@control.remote_options
+@replies.remote_options
 def status(
     cli: Invocation, watch: bool, timeout: float, destination: list[str] | None, as_json: bool
 ) -> None:
@@ -47,7 +37,8 @@ def status(
     if destination and watch:
         raise click.UsageError("--watch shows the whole cluster. Leave out -d.")
     if destination:
-        control.ping(cli, timeout, destination, as_json)
+        show = None if as_json else partial(replies.show, cli, with_body=False)
+        replies.sum_up(cli, cli.app.control.ping(destination, timeout, callback=show), as_json)
     elif watch:
         _watch(cli, timeout, as_json)
     else:
@@ -61,7 +52,7 @@ def _show_once(cli: Invocation, timeout: float, as_json: bool) -> None:
     else:
         _print(cli, report)
     if not report.workers:
-        raise control.NoReply
+        raise NoReply
 
 
 def _watch(cli: Invocation, timeout: float, as_json: bool) -> None:
@@ -69,14 +60,14 @@ def _watch(cli: Invocation, timeout: float, as_json: bool) -> None:
         while True:
             began = time.time()
             try:
-                report: _Report | str = _read(cli, timeout)
+                report: Report | str = _read(cli, timeout)
             except BrokerUnavailable as error:
                 report = mask_passwords(str(error))
             _print_frame(cli, report, began, as_json)
             time.sleep(max(0.0, began + _WATCH_SECONDS - time.time()))
 
 
-def _print_frame(cli: Invocation, report: _Report | str, now: float, as_json: bool) -> None:
+def _print_frame(cli: Invocation, report: Report | str, now: float, as_json: bool) -> None:
     if as_json:
         click.echo(
             json.dumps({"at": now, **({"error": report} if isinstance(report, str) else asdict(report))})
@@ -90,21 +81,11 @@ def _print_frame(cli: Invocation, report: _Report | str, now: float, as_json: bo
         _print(cli, report)
 
 
-def _read(cli: Invocation, timeout: float) -> _Report:
-    app = cli.app
-    # A beat, or a worker with a broken command, answers only the ping.
-    pinged, workers = together(partial(ask, app, "ping", timeout), partial(answering, app, timeout))
-    queues = admin.queues(app, also=[name for worker in workers for name in worker.queues])
-    if cli.given_app and not all(worker.is_potatoq for worker in workers):
-        app = cli.app_with_tasks  # whose limits Celery would ignore
-    nodes = [{"name": each.name, "kind": each.kind, "queues": each.queues} for each in workers]
-    others = {name for name, _ in pinged} - {each.name for each in workers}
-    nodes += ({"name": name, "kind": None, "queues": ()} for name in sorted(others))
-    warnings = list(admin.warnings(app, queues, workers))
-    return _Report(queues, nodes, admin.beat_leaders(app), warnings, app.broker.inspection.delayed_in_all())
+def _read(cli: Invocation, timeout: float) -> Report:
+    return admin.report(cli.app, timeout, import_tasks=lambda: cli.given_app and cli.app_with_tasks)
 
 
-def _print(cli: Invocation, report: _Report) -> None:
+def _print(cli: Invocation, report: Report) -> None:
     if report.queues:
         print_table(["QUEUE", *map(str.upper, _COUNTS), "OLDEST", ""], map(_row, report.queues))
     else:
@@ -124,13 +105,10 @@ def _print(cli: Invocation, report: _Report) -> None:
         cli.echo(f"Warning: {inert(warning)}", err=True)
 
 
-def _node_lines(report: _Report) -> Iterator[str]:
+def _node_lines(report: Report) -> Iterator[str]:
     for node in report.workers:
-        name = click.style(inert(f"{node['name']}: "), fg="cyan", bold=True)
-        details = (
-            inert(f"  ({node['kind']}: {', '.join(node['queues']) or 'no queue'})") if node["kind"] else ""
-        )
-        yield f"->  {name}{click.style('OK', fg='green', bold=True)}{details}"
+        details = f"  ({node.kind}: {', '.join(node.queues) or 'no queue'})" if node.kind else ""
+        yield f"-> {replies.verdict(node.name, failed=False)}{inert(details)}"
     yield f"\n{counted(len(report.workers), 'node')} online." if report.workers else "No worker answers."
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import click
 
 from potatoq.admin.tasks import Place, Sighting, Whereabouts, locate
-from potatoq.cli.invocation import Invocation
+from potatoq.cli.invocation import OTHER_BACKENDS, Invocation
 from potatoq.cli.output import json_option, print_json, timeout_option, timestamp
 from potatoq.utils.printable import inert
 
@@ -41,7 +41,7 @@ def _lines(found: Whereabouts, is_guess: bool) -> Iterator[str]:
     if not found.is_known:
         yield f"There is no trace of {found.id!r}. A task that succeeds without a result leaves none."
         if is_guess:
-            yield "For results outside the broker's store, add -A or --result-backend."
+            yield OTHER_BACKENDS
         yield from (f"Not searched: {place}." for place in found.unsearched)
 
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ast
 import io
+import os
 import re
+import shutil
+import tempfile
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import potatoq
 from potatoq.compat import alias
@@ -32,6 +36,39 @@ class Rewrite:
 
 class _Untranslatable(Exception):
     pass
+
+
+def rewrite_file(path: Path, dry_run: bool) -> Rewrite:
+    source = path.read_bytes()
+    if not any(package.encode() in source for package in alias.PACKAGES):
+        return Rewrite(source)
+    result = rewrite(source)
+    if result.changed and not dry_run:
+        _replace_file(path, result.source)
+    return result
+
+
+def python_files(root: Path) -> Iterator[Path]:
+    if root.is_file():
+        yield root
+    for directory, folders, files in os.walk(root):
+        # Hidden folders and environments hold other people's code.
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (name.startswith(".") or name in ("site-packages", "node_modules"))
+        )
+        yield from (Path(directory, name) for name in sorted(files) if name.endswith((".py", ".pyi")))
+
+
+def _replace_file(path: Path, content: bytes) -> None:
+    """Write beside the file and rename, so that an interruption leaves it whole."""
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".potatoq-") as directory:
+        draft = Path(directory, path.name)
+        draft.write_bytes(content)
+        shutil.copymode(path, draft)
+        draft.replace(path)
 
 
 def rewrite(source: bytes) -> Rewrite:

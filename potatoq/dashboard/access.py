@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fastapi import HTTPException
 from itsdangerous import BadData, URLSafeTimedSerializer
 
-from potatoq.dashboard.throttle import Throttle
+from potatoq.dashboard.backoff import Backoff
 from potatoq.dashboard.users import Role, User
 from potatoq.exceptions import ImproperlyConfigured
 
@@ -41,21 +41,21 @@ class Access:
         self.link_token = None if users else secrets.token_urlsafe(32)
         self._link_stamp = secrets.token_hex()
         self._signer = URLSafeTimedSerializer(secret_key or secrets.token_hex(), salt="potatoq.dashboard.1")
-        self._throttle = Throttle()
+        self._backoff = Backoff()
         self._signed_out: set[str] = set()
-        # One check at a time: guesses cannot outrun the throttle, nor their hashes fill the memory.
+        # One check at a time: guesses cannot outrun the backoff, nor their hashes fill the memory.
         self._checking = threading.Lock()
 
     def sign_in(self, name: str, password: str, address: str) -> str:
         """Return a cookie's value."""
         keys = ("name", name), ("address", address)
         with self._checking:
-            if wait := math.ceil(max(map(self._throttle.wait, keys))):
+            if wait := math.ceil(max(map(self._backoff.wait, keys))):
                 message = f"Too many failed sign-ins. Try again in {wait} s."
                 raise HTTPException(429, message, {"Retry-After": str(wait)})
             is_right = self._is_right(name, password)
             for key in keys:
-                (self._throttle.forget if is_right else self._throttle.fail)(key)
+                (self._backoff.forget if is_right else self._backoff.fail)(key)
         if not is_right:
             logger.warning("A sign-in from %r failed.", address)
             raise HTTPException(401, "The name or the password is wrong.")

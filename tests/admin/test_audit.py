@@ -83,3 +83,18 @@ def test_a_command_that_only_looks_is_not_recorded(app):
     invoke(app, "failed", "show", "t1")
 
     assert audit.entries(app) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "exit_code"),
+    [
+        ("control -t 0 rate_limit shop.charge 5/fortnight", 2),
+        ("failed purge --all -f", 0),
+        ("failed retry --all -f", 0),
+    ],
+)
+@pytest.mark.parametrize("broker_url", ["sqlite"], indirect=True)
+def test_a_command_that_is_refused_or_matches_nothing_is_not_recorded(app, command, exit_code):
+    invoke(app, *command.split(), exit_code=exit_code)
+
+    assert audit.entries(app) == []

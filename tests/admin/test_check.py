@@ -113,3 +113,15 @@ def test_an_entry_that_beat_could_not_send_is_found(offline, entry, advice):
     define(offline, "mail.send")
     offline.conf.beat_schedule = {"hourly": {"task": "mail.send", **entry}}
     assert advice in findings(offline)["schedule", "hourly"]
+
+
+def test_a_broker_that_shows_no_message_does_not_pass_for_checked(rabbitmq_url):
+    with Potatoq("shop", broker=rabbitmq_url, set_as_current=False) as app:
+        define(app, "renamed")
+        check.record_deploy(app)
+        del app.tasks["renamed"]
+        assert findings(app, exit_code=0) == {}
+        app.send_task("renamed")
+        until(lambda: app.broker.inspection.depth("celery").ready)
+        assert "1 waiting message of 'celery' could not be read" in findings(app)["unchecked", "celery"]
+        assert findings(app, "--external", "renamed", exit_code=0) == {}

@@ -293,6 +293,7 @@ def test_the_schedule_command_lists_disables_enables_and_runs(make_app, tick_at,
     invoke(app, "schedule", "disable", "tick")
     assert not enabled()
     assert invoke(app, "schedule", "run", "tick").output.strip() == sent.messages()[1]["id"]
+    assert sent.due_times()[1] == app.now()  # a task that reads `potatoq_due` can be run by hand
     invoke(app, "schedule", "enable", "tick")
     assert enabled()
     assert "Did you mean 'tick'?" in invoke(app, "schedule", "disable", "tik", exit_code=2).output

@@ -4,8 +4,10 @@ import socket
 import pytest
 
 from potatoq import Potatoq, __version__
+from potatoq.beat.ledger import ROLES, space
 from potatoq.worker.embedded import EmbeddedWorker
 from tests.support.commands import invoke
+from tests.support.wait import until
 
 
 @pytest.fixture
@@ -163,3 +165,30 @@ def test_a_misspelt_name_or_id_is_pointed_out(app):
     assert "Did you mean 'divide'?" in invoke(app, "call", "divid").stderr
     assert invoke(app, "call", "another.apps.task").stderr == ""
     assert "knows nothing of typo" in invoke(app, "result", "typo", "--timeout", "0.01", exit_code=1).stderr
+
+
+def test_the_brokers_url_is_enough_for_a_result_and_for_a_schedules_history(processes, redis_url):
+    with Potatoq("shop", broker=redis_url, set_as_current=False) as app:
+        app.conf.beat_schedule = {"nightly": {"task": "close", "schedule": 60}}
+        app.backend.store_result("done", 42, "SUCCESS")
+        invoke(app, "schedule", "disable", "nightly")
+        app.broker.state.write(ROLES, space(app), "{}")
+
+    def run(*command):
+        return processes.run("potatoq", "-b", redis_url, *command, check=False)
+
+    assert run("result", "done").stdout == "42\n"
+    assert " disabled\n" in run("schedule", "list").stdout
+    assert "Name the app that defines it with -A" in run("schedule", "run", "nightly").stderr
+
+
+def test_a_stored_rate_limit_that_no_worker_knows_the_task_of_is_pointed_out(redis_url):
+    with Potatoq("shop", broker=redis_url, set_as_current=False) as app:
+        app.task(name="known", shared=False)(lambda: None)
+        with EmbeddedWorker(app):
+            until(app.control.ping)
+            assert (
+                "reset_rate_limit('typo')"
+                in invoke(app, "control", "-t", "3", "rate_limit", "typo", "5/m").stderr
+            )
+            assert invoke(app, "control", "-t", "3", "rate_limit", "known", "5/m").stderr == ""

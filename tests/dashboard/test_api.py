@@ -118,7 +118,7 @@ def test_bad_input_is_explained_and_changes_nothing(client, app, path, body, sta
 
 
 def test_failed_sign_ins_hold_up_even_the_right_password(client):
-    client.app.state.site.access._throttle._clock = lambda: 0.0
+    client.app.state.site.access._backoff._clock = lambda: 0.0
     assert [sign_in(client, password="guess").status_code for _ in range(5)] == [401] * 5
 
     response = sign_in(client)

@@ -4,7 +4,7 @@ import pytest
 
 from potatoq import Potatoq
 from potatoq.dashboard import read_users
-from potatoq.dashboard.throttle import Throttle
+from potatoq.dashboard.backoff import Backoff
 from tests.support.commands import invoke
 
 NAME = 'Zoë "on call"'
@@ -63,14 +63,14 @@ def test_a_taken_port_and_a_short_secret_are_explained(app):
 
 def test_the_wait_doubles_up_to_a_minute_and_is_forgotten():
     now, waits = 0.0, []
-    throttle = Throttle(lambda: now)
+    backoff = Backoff(lambda: now)
     for _ in range(11):
-        throttle.fail("guesser")
-        waits.append(throttle.wait("guesser"))
+        backoff.fail("guesser")
+        waits.append(backoff.wait("guesser"))
     assert waits == [0, 0, 0, 0, 2, 4, 8, 16, 32, 60, 60]
-    assert throttle.wait("another") == 0
+    assert backoff.wait("another") == 0
 
     now += 3600
-    throttle.fail("guesser")
+    backoff.fail("guesser")
 
-    assert throttle.wait("guesser") == 0
+    assert backoff.wait("guesser") == 0

@@ -279,7 +279,8 @@ def test_rabbitmq_says_what_it_cannot_show(rabbitmq_url):
         assert "Not searched: 1 of the ready" in invoke(app, "task", "hidden", *NO_WAIT, exit_code=1).stdout
         app.send_task("t", countdown=HOUR)
         until(lambda: delayed.count_in_broker(app) == 1)
-        assert "Set state_url" in invoke(app, "delayed", "list", *NO_WAIT).stderr
+        listed = invoke(app, "delayed", "list", *NO_WAIT)
+        assert listed.stdout == "" and "Set state_url" in listed.stderr
 
 
 @pytest.mark.parametrize("app", ["redis"], indirect=True)

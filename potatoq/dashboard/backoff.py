@@ -9,7 +9,7 @@ _FORGOTTEN_AFTER = 3600.0
 _MOST_KEYS = 10_000
 
 
-class Throttle:
+class Backoff:
     """After a few failures under one key, each further one doubles the wait. The caller locks."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
