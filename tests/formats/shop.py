@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from pathlib import Path
 
 from potatoq import Potatoq
 from potatoq.utils import nodenames
@@ -28,6 +29,8 @@ HAS_STORE = not os.environ["BROKER"].startswith("amqp")  # for results and uniqu
 
 @app.task(name="note", store_result=HAS_STORE)
 def note(what):
+    if what == "urgent":
+        Path("priority").write_text(str(note.request.delivery_info["priority"]))
     with open("journal", "a") as journal:
         print(what, file=journal)
     return what

@@ -70,5 +70,7 @@ def test_a_sample_opens_and_its_work_is_done(path, processes, request):
         expected |= {"delayed", "unique", "second member", "['first member', 'second member']"}
     site.wait_for(*expected)
     assert set(site.journal()) == expected  # not what was revoked, nor what had ended
-    if broker != "rabbitmq":  # which keeps no exact order of priorities
+    if broker == "rabbitmq":  # whose quorum queues ignore this priority: 50, on RabbitMQ's scale
+        assert (processes.directory / "priority").read_text() == "4"
+    else:
         assert site.journal().index("urgent") < site.journal().index("queued")
