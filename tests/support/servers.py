@@ -50,7 +50,7 @@ class ProcessGroup(subprocess.Popen[bytes]):
         )
 
     def signal_group(self, number: int) -> None:
-        if self._guard.returncode is None:  # once ended, the group's id may be someone else's
+        if self._guard.returncode is None and not self._id_was_reused():
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
 
@@ -59,8 +59,15 @@ class ProcessGroup(subprocess.Popen[bytes]):
         if self._guard.returncode is None:
             with self._guard as guard:
                 assert guard.stdin
-                guard.stdin.write(b"\n")  # closing is not enough: a fork of ours may hold the pipe too
+                if self._id_was_reused():
+                    guard.kill()
+                else:
+                    guard.stdin.write(b"\n")  # closing is not enough: a fork of ours may hold the pipe too
         self.wait()
+
+    def _id_was_reused(self) -> bool:
+        """The kernel gives a reaped leader's id to a new process only once the group is empty."""
+        return self.returncode is not None and Path(f"/proc/{self.pid}").exists()
 
 
 class Server:

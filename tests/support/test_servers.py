@@ -8,7 +8,7 @@ import psutil
 import psycopg
 import pytest
 
-from tests.support.servers import RabbitMQServer, RedisServer, ServerError
+from tests.support.servers import ProcessGroup, RabbitMQServer, RedisServer, ServerError
 from tests.support.wait import until
 
 
@@ -54,6 +54,19 @@ with RedisServer() as server:
     assert server in owner.members()
     owner.signal(signal.SIGKILL)
     until(lambda: not owner.members())
+
+
+def test_ending_a_group_spares_whoever_has_its_id_by_now(processes):
+    heir = processes.start("python", "-c", "import signal; signal.pause()")
+
+    class FinishedUnderThatId(ProcessGroup):
+        pid = property(lambda _: heir.pid, lambda *_: None)
+
+    finished = FinishedUnderThatId(["true"], processes.directory / "true.log")
+    finished.returncode = 0
+    finished.signal_group(signal.SIGKILL)
+    finished.end()
+    assert heir.stop() == -signal.SIGTERM
 
 
 def test_postgres_databases_are_separate(postgres_server, postgres_url):
