@@ -88,7 +88,7 @@ class Database(Session):
 
     @abstractmethod
     def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
-        """Run the steps as one transaction."""
+        """Run the steps as one transaction. Without a `timeout` for the whole, only each wait has one."""
 
     @abstractmethod
     def transaction(self) -> AbstractContextManager[Transaction]:

@@ -33,6 +33,7 @@ from potatoq.brokers.sql.statements import (
 from potatoq.exceptions import ImproperlyConfigured
 
 MIGRATION_SECONDS = 60.0
+LOCK_SHARE = 0.9  # of our timeout, so that the server is the first to give up on a lock
 OLDEST_POSTGRES = 12  # the first with plan_cache_mode
 
 
@@ -96,7 +97,7 @@ class _Conversation(Transaction):
         self._exchange([(statement.encode(), ()) for statement in statements])
 
     def _exchange(self, statements: Sequence[Statement]) -> list[list[Row]]:
-        return self._connection.exchange(statements, time.monotonic() + self._timeout)
+        return self._connection.exchange(statements, self._timeout)
 
 
 class _CallersTransaction(Session):
@@ -122,6 +123,8 @@ class PostgresDatabase(Database):
         place = {key: settings.get(key) for key in ("host", "port", "dbname", "user", "service")}
         self.store_id = make_conninfo("", **place, options=settings.get("options"))
         self._label = f"PostgreSQL ({make_conninfo('', **place)})"
+        if "," in settings.get("host", "") and "PGTARGETSESSIONATTRS" not in os.environ:
+            settings.setdefault("target_session_attrs", "read-write")  # or the first standby would do
         if not options.fsync:
             settings["options"] = f"{settings.get('options', '')} -c synchronous_commit=off"
         self._settings: dict[str, Any] = settings | {"client_encoding": "utf8"}
@@ -131,16 +134,16 @@ class PostgresDatabase(Database):
         self._pid = os.getpid()
 
     def run(self, steps: Sequence[Step], timeout: float | None = None) -> list[list[Row]]:
+        deadline = time.monotonic() + timeout if timeout else math.inf
         timeout = timeout or self.options.timeout
-        deadline, connection = time.monotonic() + timeout, self.borrow(timeout)
+        connection = self.borrow(timeout)
         first = [] if _BY_UNIQUE_KEY.issuperset([name for name, _ in steps]) else [_PREFER_INDEXES]
         last = []
-        if (
-            not connection.reads_committed
-        ):  # at a stricter level, slots would keep failing each other's claims
+        # At a stricter level, slots would keep failing each other's claims.
+        if not connection.reads_committed:
             first, last = [step("begin"), *first], [step("commit")]
         try:
-            answers = connection.exchange(_statements([*first, *steps, *last]), deadline)
+            answers = connection.exchange(_statements([*first, *steps, *last]), timeout, deadline)
         except BaseException as error:
             self._abandon(connection, error)
         self.give_back(connection)
@@ -212,8 +215,10 @@ class PostgresDatabase(Database):
         if schema.installed_version(conversation) < schema.VERSION:
             with _Conversation(connection, MIGRATION_SECONDS).atomic() as transaction:
                 schema.upgrade(transaction, self.dialect)
-        if pid == connection.announced_pid:  # a pooler makes one up, and may not keep prepared statements
-            connection.prepare(b"potatoq_turn", _QUERIES["turn"][0], time.monotonic() + timeout)
+        if pid == connection.announced_pid:  # a pooler makes one up, and shares a session among its clients
+            patience = math.ceil(self.options.timeout * LOCK_SHARE * 1000)
+            conversation.query("limit_lock_waits", milliseconds=str(patience))
+            connection.prepare(b"potatoq_turn", _QUERIES["turn"][0], timeout)
 
     def join(self, connection: Any) -> Session:
         if not isinstance(connection, psycopg.Connection):

@@ -1,11 +1,12 @@
 """One connection to PostgreSQL, on psycopg's libpq layer.
 
 Its cursors have no deadline for a server that has gone silent, and cost several times as much per
-statement. Here a list of statements is one write and one read, and always ends by a deadline.
+statement. Here a list of statements is one write and one read, and no wait is without a limit.
 """
 
 from __future__ import annotations
 
+import math
 import select
 import time
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from potatoq.brokers.sql.statements import Row, unescape_rows
 Statement = tuple[bytes, Sequence[Any]]  # with $1, $2... and their values
 
 _INFERRED, _BOOL, _BYTEA, _INT8, _FLOAT8 = 0, 16, 17, 20, 701  # PostgreSQL's numbers for its types
+# The server is silent while it compresses and stores a large value.
+SLOWEST_BYTES_PER_SECOND = 2**20
 
 
 def _dump(value: Any) -> tuple[bytes | None, int, Format]:
@@ -51,34 +54,40 @@ class PostgresConnection:
         self.reads_committed = True  # in a transaction that names no isolation level
         self._libpq.enter_pipeline_mode()
 
-    def prepare(self, name: bytes, text: bytes, deadline: float) -> None:
+    def prepare(self, name: bytes, text: bytes, timeout: float) -> None:
         """Have the server parse and plan a statement once, for this session."""
         self._libpq.send_prepare(name, text)
-        self.exchange([], deadline)
+        self.exchange([], timeout)
         self._prepared[text] = name
 
-    def exchange(self, statements: Sequence[Statement], deadline: float) -> list[list[Row]]:
-        """Send the statements, which are one transaction unless one is open, and return their rows."""
+    def exchange(
+        self, statements: Sequence[Statement], timeout: float, deadline: float = math.inf
+    ) -> list[list[Row]]:
+        """Send the statements, which are one transaction unless one is open, and return their rows.
+
+        `timeout` bounds each silence, not the whole: a finish too large for it would be repeated for ever.
+        """
         libpq = self._libpq
         for text, values in statements:
             columns = zip(*map(_dump, values), strict=True) if values else ((), (), ())
             dumped, types, formats = map(list, columns)  # psycopg 3.2 takes no tuples
+            timeout += sum(map(len, filter(None, dumped))) / SLOWEST_BYTES_PER_SECOND
             if name := self._prepared.get(text):
                 libpq.send_query_prepared(name, dumped, formats, Format.BINARY)
             else:
                 libpq.send_query_params(text, dumped, types, formats, Format.BINARY)
         libpq.pipeline_sync()
         while libpq.flush():
-            self._await(select.POLLIN | select.POLLOUT, deadline)
+            self._await(select.POLLIN | select.POLLOUT, timeout, deadline)
         answers = []
-        while (result := self._next_result(deadline)).status != ExecStatus.PIPELINE_SYNC:
+        while (result := self._next_result(timeout, deadline)).status != ExecStatus.PIPELINE_SYNC:
             answers.append(self._rows(result))
         return answers
 
-    def _next_result(self, deadline: float) -> PGresult:
+    def _next_result(self, timeout: float, deadline: float) -> PGresult:
         while True:
             while self._libpq.is_busy():
-                self._await(select.POLLIN, deadline)
+                self._await(select.POLLIN, timeout, deadline)
             if (result := self._libpq.get_result()) is not None:  # None parts one statement from the next
                 return result
             if self._connection.closed:
@@ -92,9 +101,10 @@ class PostgresConnection:
         self._adapter.set_pgresult(result, format=Format.BINARY)
         return unescape_rows(self._adapter.load_rows(0, result.ntuples, tuple))
 
-    def _await(self, events: int, deadline: float) -> None:
+    def _await(self, events: int, timeout: float, deadline: float) -> None:
         self._poller.register(self.descriptor, events)
-        if not self._poller.poll(max(deadline - time.monotonic(), 0) * 1000):
+        seconds = min(timeout, deadline - time.monotonic())
+        if seconds <= 0 or not self._poller.poll(seconds * 1000):
             raise psycopg.OperationalError("no answer in time; it may be down, or a lock may be held")
         self._libpq.consume_input()
 

@@ -7,6 +7,7 @@ from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
 # By SQLSTATE, or by its first two characters, which are its class.
 _PASSING = {
     "53100": "Free some disk space. What it has accepted is safe.",
+    "55P03": "Look for a long transaction, or maintenance, that holds a lock on the potatoq_ tables.",
     "25006": "Use the primary server, or wait for the failover to end.",
     # A unique violation is a claim that met its own earlier attempt, which had timed out.
     **dict.fromkeys(("08", "23", "25", "40", "53", "55", "57", "58"), ""),

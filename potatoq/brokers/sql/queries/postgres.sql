@@ -25,6 +25,11 @@ BEGIN ISOLATION LEVEL READ COMMITTED
 -- A frozen client must not keep its locks.
 SET LOCAL idle_in_transaction_session_timeout = '10s'
 
+-- name: limit_lock_waits
+-- A session that waits for a lock does not notice that its client has left. Each retry would take
+-- one more of the server's connections, and all of them would take effect once the lock is free.
+SELECT set_config('lock_timeout', :milliseconds, false) WHERE current_setting('lock_timeout') = '0'
+
 -- name: prefer_indexes
 -- A backlog comes and goes faster than statistics follow, and without them the planner would read all of it.
 SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true)
