@@ -16,7 +16,7 @@ _MAX_COUNTER = 2**63 - 1
 
 def burial(letter: DeadLetter, token: str) -> Step:
     size = len(letter.raw) + len(letter.error) + len(letter.traceback)
-    retries = max(0, min(letter.retries, _MAX_COUNTER))  # the producer chose it
+    retries = max(0, min(int(letter.retries), _MAX_COUNTER))  # the producer chose it
     extras = {"task_key": index_key(letter.task_id), "size": size, "retries": retries, "guard": token}
     return "add_letter", asdict(letter) | extras
 

@@ -37,10 +37,14 @@ def bindings_of(queues: Iterable[Queue]) -> set[Binding]:
 
 def destinations(route: Route, session: Session) -> Sequence[str]:
     """Return the queues that get a copy. A task that would reach none is refused."""
-    if not route.exchange:
-        if len(route.routing_key) > MAX_KEY_LENGTH:
+    queues = _bound_queues(route, session) if route.exchange else (route.routing_key,)
+    for queue in queues:
+        if len(queue) > MAX_KEY_LENGTH:
             raise PublishError(f"A queue's name may have {MAX_KEY_LENGTH} characters. Choose a shorter one.")
-        return (route.routing_key,)
+    return queues
+
+
+def _bound_queues(route: Route, session: Session) -> Sequence[str]:
     bound = session.query("bindings", exchange=route.exchange)
     bound += [b[1:3] for b in bindings_of(route.declare) if b.exchange == route.exchange and not b.transient]
     queues = sorted({queue for key, queue in bound if _matches(route, key)})

@@ -19,9 +19,9 @@ INTERRUPTED_PRIORITY = 1001
 def priority_of(message: Message) -> int:
     """Return the rank, or else Celery's priority, read as on RabbitMQ: higher first."""
     if RANK_HEADER in message.headers:
-        return message.rank
+        return int(message.rank)  # PostgreSQL does not take True for 1
     priority = message.properties.get("priority")
-    return max(0, min(MAX_CELERY_PRIORITY, priority)) if isinstance(priority, int) else 0
+    return max(0, min(MAX_CELERY_PRIORITY, int(priority))) if isinstance(priority, int) else 0
 
 
 def queue_subject(queue: str) -> str:
@@ -77,7 +77,8 @@ def refusals(steps: Sequence[Step], answers: Sequence[list[Row]]) -> dict[str, s
 def storage(results: Iterable[StoredResult], guard: str = "", attempt: float | None = None) -> list[Step]:
     steps = []
     for result in results:
-        record = {"state": result.state, "payload": result.payload, "expires_in": result.expires_in or None}
+        state = result.state or ""  # `update_state` may be called without one
+        record = {"state": state, "payload": result.payload, "expires_in": result.expires_in or None}
         steps.append(step("store_result", key=index_key(result.key), guard=guard, attempt=attempt, **record))
         if result.state != states.QUEUED:  # which is no news to a waiter
             steps.append(notify(result_subject(result.key)))

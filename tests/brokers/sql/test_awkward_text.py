@@ -1,9 +1,11 @@
 import pytest
+from kombu import Exchange, Queue
 
-from potatoq.brokers.values import ConcurrencyGate, DeadLetter, Settlement, UniqueKey
+from potatoq.brokers.values import ConcurrencyGate, DeadLetter, Route, Settlement, StoredResult, UniqueKey
 from potatoq.exceptions import PublishError
 from potatoq.protocol.ids import new_id
-from tests.brokers.sql.helpers import claim, drain, lane_on, send
+from potatoq.protocol.message import RANK_HEADER
+from tests.brokers.sql.helpers import claim, drain, lane_on, send, task
 
 AWKWARD = [
     "a\x00b",
@@ -57,3 +59,22 @@ def test_a_queue_name_past_the_limit_is_refused_when_it_is_sent(connect, sqlite_
     with pytest.raises(PublishError, match="255 characters"):
         send(broker, "refused", queue="q" * 256)
     assert broker.inspection.queues() == []
+
+
+def test_a_next_step_that_an_exchange_routes_to_such_a_queue_is_refused_for_good(broker):
+    send(broker, "running")
+    lane, step = lane_on(broker), task("next")
+    step.route = Route("exchange", "key", "direct", (Queue("q" * 256, Exchange("exchange"), "key"),))
+    with pytest.raises(PublishError, match="255 characters"):
+        lane.turn([Settlement(claim(lane), follow_ups=[step])], [])
+
+
+def test_true_for_a_number_and_none_for_a_state_do_not_block_a_finish(broker):
+    send(broker, "running", "plain")
+    lane, steps = lane_on(broker), [task("urgent", priority=True), task("ranked")]
+    steps[1].message.headers[RANK_HEADER] = True
+    letter = DeadLetter(new_id(), "q", b"", "failed", 1.0, True, retries=True)
+    finish = Settlement(claim(lane), letter, steps, [StoredResult("key", b"{}", None, 60)])
+
+    assert lane.turn([finish], []) == ([True], [])
+    assert drain(broker) == ["urgent", "ranked", "plain"]

@@ -175,6 +175,8 @@ def test_a_read_only_database_refuses_clearly_and_then_recovers(connect, postgre
     ("condition", "error", "advice"),
     [
         ("disk_full", BrokerUnavailable, "Free some disk"),
+        ("program_limit_exceeded", BrokerUnavailable, "program_limit"),  # as before a wraparound
+        ("not_null_violation", ImproperlyConfigured, "not_null"),
         ("data_corrupted", ImproperlyConfigured, "may be corrupt"),
     ],
 )
@@ -269,6 +271,11 @@ def test_a_locked_message_does_not_hold_up_the_renewal_of_others(connect, postgr
         frozen.execute("SELECT FROM potatoq_messages WHERE task_id = 'locked' FOR UPDATE")
         assert broker.consumer("worker").renew([*tokens, "stale"]) == {"stale"}
     assert execute(postgres_url, "SELECT task_id FROM potatoq_messages WHERE due > 0") == [("free",)]
+
+
+def test_a_name_too_long_for_an_index_is_a_lasting_error(connect, postgres_url):
+    with pytest.raises(ImproperlyConfigured, match="Use a shorter name"):
+        connect(postgres_url).state.write("space", os.urandom(3000).hex(), "value")
 
 
 def test_a_server_that_is_too_old_is_refused_before_anything_is_created(connect, postgres_url, monkeypatch):
