@@ -66,9 +66,8 @@ class SqliteSession(Transaction):
         for position, token in enumerate(tokens):
             stored_token = escape(token)
             for queue in queues:
-                if found := self.execute(
-                    _QUERIES["claimable"], (stored_token, escape(queue), now)
-                ).fetchall():
+                values = {"token": stored_token, "queue": escape(queue), "now": now}
+                if found := self.execute(_QUERIES["claimable"], values).fetchall():
                     break
             else:
                 break

@@ -1,9 +1,11 @@
 import os
+import re
 import sqlite3
 from contextlib import closing
 
 import pytest
 
+from potatoq.brokers.sql.statements import load_queries
 from potatoq.brokers.values import Settlement
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
 from potatoq.protocol.ids import new_id
@@ -18,6 +20,11 @@ def pragma(broker, text):
 
 def test_start_up_says_that_sqlite_serves_one_host(connect, sqlite_url):
     assert "one host" in connect(sqlite_url).check()[0]
+
+
+def test_no_query_numbers_its_placeholders():
+    # Python 3.12.0 to 3.12.3, as in Ubuntu 24.04, give a DeprecationWarning for each use of one.
+    assert [name for name, text in load_queries("sqlite").items() if re.search(r"\?\d", text)] == []
 
 
 def test_settings_of_other_brokers_are_reported(connect, sqlite_url):

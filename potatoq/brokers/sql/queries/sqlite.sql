@@ -1,13 +1,13 @@
 -- name: claimable
--- What the token ?1 holds already, or else the first ready message of the queue ?2, at the time ?3.
-SELECT id, queue, raw, ?3, interrupted_runs, interruption, expedited, gate, CASE
-    WHEN NOT EXISTS (SELECT 1 FROM potatoq_revoked WHERE expires_at > ?3) THEN '*'
-    WHEN NOT EXISTS (SELECT 1 FROM potatoq_revoked WHERE key = task_id AND expires_at > ?3) THEN task_id
+-- What the token holds already, or else the first ready message of the queue.
+SELECT id, queue, raw, :now, interrupted_runs, interruption, expedited, gate, CASE
+    WHEN NOT EXISTS (SELECT 1 FROM potatoq_revoked WHERE expires_at > :now) THEN '*'
+    WHEN NOT EXISTS (SELECT 1 FROM potatoq_revoked WHERE key = task_id AND expires_at > :now) THEN task_id
 END
 FROM potatoq_messages
 WHERE id = coalesce(
-    (SELECT id FROM potatoq_messages WHERE token = ?1),
-    (SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = ?2 ORDER BY priority DESC, place, id LIMIT 1)
+    (SELECT id FROM potatoq_messages WHERE token = :token),
+    (SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = :queue ORDER BY priority DESC, place, id LIMIT 1)
 )
 
 -- name: lease
