@@ -58,6 +58,7 @@ def run_worker(app: Potatoq, options: WorkerOptions) -> int:
 
 
 def _fork_slot(worker: Supervisor, seat: Seat) -> Child:
+    signals.worker_before_create_process.send(sender=worker.pool)
     if worker.rules.pool.name != "gevent":
         return ChildProcess(partial(run_in_process, worker, seat))
     from potatoq.worker.shared.greenlets import leave_parents_hub

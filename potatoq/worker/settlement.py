@@ -51,7 +51,7 @@ def _conclude(attempt: Attempt, outcome: Outcome) -> Settlement:
         except Exception as error:  # a backend from another package raises its own
             if isinstance(outcome, Succeeded):
                 return _fail_instead(attempt, error)
-            logger.exception("The outcome of task %r could not be stored.", attempt.request.id)
+            _note_unstored(attempt, error)
     try:
         reporting.ended(attempt, outcome)
     except Exception:
@@ -60,6 +60,12 @@ def _conclude(attempt: Attempt, outcome: Outcome) -> Settlement:
     if outbox.messages or outbox.after_finish or (outbox.results and _has_bulky_result(attempt)):
         attempt.slot.turns.unconfirmed[attempt.delivery.token] = attempt
     return Settlement(attempt.delivery, fate, outbox.messages, outbox.results)
+
+
+def _note_unstored(attempt: Attempt, error: Exception) -> None:
+    logger.exception("The outcome of task %r could not be stored.", attempt.request.id)
+    if attempt.task is not None:
+        endings.went_wrong(attempt.task, attempt.request, error)
 
 
 def _has_bulky_result(attempt: Attempt) -> bool:
@@ -123,7 +129,7 @@ def _record(attempt: Attempt, outcome: Outcome) -> Outcome:
     except Exception as error:
         if isinstance(outcome, Succeeded):  # as when the value cannot be serialized
             return _record(attempt, Failed(error))
-        logger.exception("The outcome of task %r could not be recorded.", request.id)
+        _note_unstored(attempt, error)
     return outcome
 
 

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from celery import Celery
+from celery.exceptions import WorkerTerminate
 from celery.worker.control import Panel, control_command, inspect_command
 
 app = Celery("controlled")
@@ -63,6 +64,11 @@ def double(state, n):
 @control_command()
 def slow(state, name):
     return wait_for_file(name)
+
+
+@control_command()
+def quit_now(state):
+    raise WorkerTerminate
 
 
 @Panel.register

@@ -85,6 +85,14 @@ def test_a_mixed_cluster_shares_revokes_events_and_orders(site):
     assert site.inspect("mingle@test").ping() and "Traceback" not in theirs.log
 
 
+def test_a_command_that_raises_worker_terminate_hands_the_running_task_back_at_once(site):
+    worker = site.worker("potatoq", "one@test", "--shutdown-timeout", "3600")
+    with site.holding():
+        site.control.broadcast("quit_now")
+        assert worker.wait() == 0
+        assert site.app.broker.inspection.depth("celery").ready == 1
+
+
 def test_the_command_line_explains_misuse_and_silence(site):
     assert "No nodes replied" in invoke(site.app, "status", "-t", "0", exit_code=69).stderr
     assert "pool_grow [n]" in invoke(site.app, "control", "--list").stdout

@@ -54,8 +54,13 @@ def note_signal(name):
     getattr(signals, name).connect(receiver, weak=False)
 
 
-for name in ("received", "prerun", "success", "failure", "retry", "revoked", "postrun"):
+for name in ("received", "prerun", "success", "failure", "retry", "revoked", "postrun", "internal_error"):
     note_signal(f"task_{name}")
+signals.task_unknown.connect(lambda id, name, **_: note("task_unknown", id, name), weak=False)
+signals.task_rejected.connect(
+    lambda message, **_: note("task_rejected", message.headers.get("id")), weak=False
+)
+signals.worker_before_create_process.connect(lambda **_: note("forking", "slot"), weak=False)
 for name in ("celeryd_init", "worker_init", "celeryd_after_setup", "worker_ready", "worker_process_init"):
     getattr(signals, name).connect(lambda name=name, **_: note(name, "life"), weak=False)
 for name in ("worker_shutting_down", "worker_process_shutdown", "worker_shutdown"):
@@ -160,6 +165,12 @@ def act(self, key, how):
     if how in endings:
         raise endings[how]
     return object() if how == "unserializable" else how
+
+
+@app.task(base=Hooked, on_success=lambda *_: 1 / 0)
+def badly_hooked(key):
+    note("start", key)
+    return key
 
 
 @app.task(keep_failed_arguments=False)

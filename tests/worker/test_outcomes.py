@@ -42,6 +42,11 @@ def test_success_calls_hooks_in_celerys_order_and_they_see_the_result(cluster):
     assert cluster.notes("on_success", "ok")[0].detail == "SUCCESS"
 
 
+def test_a_hook_that_raises_is_announced_and_the_success_stands(cluster):
+    assert cluster.send("badly_hooked", "hooked").get(30) == "hooked"
+    assert cluster.story("hooked") == [*BEGINNING, "task_internal_error", *SUCCESS[1:]]
+
+
 def test_failure_is_stored_and_dead_lettered_with_its_bytes(cluster):
     result = cluster.send("act", "fails", "fail")
     with pytest.raises(ValueError, match="bad"):
@@ -158,6 +163,7 @@ def test_an_unknown_task_is_kept_with_the_closest_names(cluster):
     letter = cluster.dead_letter(result)
     assert letter.reason == "unknown_task"
     assert "jobs.quick" in letter.error
+    assert [note.detail for note in cluster.notes("task_unknown", result.id)] == ["jobs.quik"]
 
 
 @pytest.mark.parametrize(
@@ -184,6 +190,7 @@ def test_a_refused_content_type_is_never_decoded(cluster):
     with pytest.raises(ContentDisallowed):
         result.get(30)
     assert cluster.dead_letter(result).reason == "refused_content"
+    assert cluster.story(result.id) == ["task_rejected"]
 
 
 def test_bytes_that_are_no_envelope_are_kept_as_they_came(cluster):

@@ -26,6 +26,7 @@ def test_lifecycle_signals_are_sent_once_and_in_order(cluster):
     starting = ["celeryd_init", "worker_init", "celeryd_after_setup", "worker_ready"]
     assert in_parent == [*starting, "worker_shutting_down", "worker_shutdown"]
     assert in_slot == ["worker_process_init", "worker_process_shutdown"]
+    assert [note.pid for note in cluster.notes("forking")] == [worker.pid]
 
 
 def test_an_unfinished_task_is_handed_back_uncounted(cluster):

@@ -11,6 +11,7 @@ from kombu.exceptions import EncodeError
 
 from potatoq.app.control import control_topic
 from potatoq.brokers.broadcast import Listener, Topic
+from potatoq.exceptions import WorkerTerminate
 from potatoq.protocol import control
 from potatoq.protocol.control import Command
 from potatoq.protocol.failures import safe_repr
@@ -107,6 +108,8 @@ class ControlListener:
             value = Panel.data[command.method](
                 State(self._app, worker.hostname, worker, command), **command.arguments
             )
+        except WorkerTerminate:
+            worker.stop(0)
         except SystemExit:  # how a command asks Celery to shut down
             worker.stop(self._app.conf.worker_shutdown_timeout)
         except Exception as error:
