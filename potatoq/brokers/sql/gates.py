@@ -6,18 +6,23 @@ not queue there twice. Every decision is made with the gate's row locked.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from potatoq.brokers.sql.database import BATCH, Database, Session
 from potatoq.brokers.sql.statements import Step, index_key, notify, step
 from potatoq.brokers.sql.writes import wake
 from potatoq.brokers.values import Gate, RateGate
+from potatoq.protocol import envelope
+from potatoq.protocol.message import Message, UnreadableMessage
 
 SUBJECT = "gates"
 # An offer that nobody claims in this time stops taking up room: its queue may have no worker.
 OFFER_SECONDS = 1.0
 # A waiting message may start this late without pushing back the next, so that the rate is reached.
 LATENESS_SECONDS = 0.05
+# How many messages a sweep reads while it holds the gate, and the size of the largest.
+SWEPT_MESSAGES, SWEPT_BYTES = 100, 2**14
 
 
 class Status(NamedTuple):
@@ -49,7 +54,7 @@ def key_of(gate: Gate) -> str:
     return index_key(f"{'rate' if isinstance(gate, RateGate) else 'concurrency'}:{gate.key}")
 
 
-def admit(transaction: Session, token: str, gates: Sequence[Gate]) -> bool:
+def admit(transaction: Session, token: str, message: Message, gates: Sequence[Gate]) -> bool:
     steps = [step("lock_lease", token=token)]
     for gate in sorted(gates, key=key_of):  # one order of locks, so that no two admissions deadlock
         spacing, capacity = (1 / gate.per_second, 0) if isinstance(gate, RateGate) else (0.0, gate.limit)
@@ -65,6 +70,10 @@ def admit(transaction: Session, token: str, gates: Sequence[Gate]) -> bool:
     transaction.run(
         _throttling(closed, token, queue) if closed else _passing(pending, token, bool(offered_by))
     )
+    if closed and not offered_by:
+        task = next(gate.task for gate in gates if key_of(gate) == closed.key)
+        if task and _can_wait_unread(message, task):  # or most likely its followers cannot either
+            _sweep(transaction, closed.key, queue, task)
     for status in statuses:
         # A newcomer at the back of a line changes nothing at its front.
         if (status.has_line and offered_by) or (status is closed and (not status.has_line or status.room)):
@@ -78,6 +87,22 @@ def _inspection(key: str, token: str = "") -> list[Step]:
 
 def _throttling(gate: Status, token: str, queue: str) -> list[Step]:
     return [step("throttle", token=token, gate=gate.key), step("add_gate_queue", gate=gate.key, queue=queue)]
+
+
+def _sweep(transaction: Session, key: str, queue: str, task: str) -> None:
+    """Throttle a task's next messages too. Claimed one by one, a backlog would hold up the other tasks."""
+    ids = []
+    for number, raw in transaction.query("sweepable", queue=queue, limit=SWEPT_MESSAGES, size=SWEPT_BYTES):
+        with suppress(UnreadableMessage):
+            if _can_wait_unread(envelope.unpack(raw), task):
+                ids.append(str(number))
+    if ids:
+        transaction.query("sweep", gate=key, ids=ids)
+
+
+def _can_wait_unread(message: Message, task: str) -> bool:
+    headers = message.headers
+    return headers.get("task") == task and not headers.get("eta") and not headers.get("expires")
 
 
 def _passing(gates: Iterable[Status], token: str, has_waited: bool) -> list[Step]:

@@ -118,7 +118,7 @@ class SqlLane(RotatingLane):
 
     def admit(self, delivery: Delivery, message: Message, gates: Sequence[Gate]) -> bool:
         with self._database.transaction() as transaction:
-            admitted = gating.admit(transaction, delivery.token, gates)
+            admitted = gating.admit(transaction, delivery.token, message, gates)
         keys = {gating.key_of(gate): gate for gate in gates}
         unused_offers = [key for key in delivery.receipt or () if key not in keys]
         delivery.receipt = unused_offers + [key for key in keys if key.startswith("concurrency:")]

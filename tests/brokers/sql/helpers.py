@@ -13,7 +13,8 @@ from potatoq.protocol.message import Message
 
 
 def task(task_id: str, queue: str = "q", body: bytes = b"[]", priority: int = 0, **options: Any) -> Outgoing:
-    message = Message(body, "application/json", "utf-8", {"id": task_id}, {"priority": priority})
+    headers = {"id": task_id, "task": "proj.add"}
+    message = Message(body, "application/json", "utf-8", headers, {"priority": priority})
     return Outgoing(message, Route("", queue), **options)
 
 

@@ -5,13 +5,14 @@ import os
 import pytest
 from kombu import Queue
 
-from potatoq.brokers.values import RateGate, Settlement
+from potatoq.brokers.sql import gates
+from potatoq.brokers.values import ConcurrencyGate, RateGate, Settlement
 from potatoq.protocol.ids import new_id
-from tests.brokers.sql.helpers import claim, copy_messages, execute, send
+from tests.brokers.sql.helpers import claim, copy_messages, execute, lane_on, send, task
 from tests.support.wait import until
 
 BACKLOG = 5000
-GATE = RateGate("slow", 0.001)
+GATE = RateGate("slow", 0.001, "proj.add")
 ROWS_READ = """
     SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid)
     FROM pg_stat_user_tables AS t WHERE relname = 'potatoq_messages'
@@ -57,15 +58,44 @@ def postgres_rows_read(broker, url):
     return total() - before
 
 
-@pytest.mark.parametrize("analyzed", [False, True], ids=["stale statistics", "fresh statistics"])
-def test_ready_delayed_and_throttled_backlogs_cost_a_worker_nothing(broker, url, analyzed):
+@pytest.mark.parametrize("analyzed", ["never", "delayed", "ready"], ids="analyzed {}".format)
+def test_ready_delayed_and_throttled_backlogs_cost_a_worker_nothing(broker, url, analyzed, monkeypatch):
+    monkeypatch.setattr(gates, "SWEPT_MESSAGES", 3)  # a fixed cost, which would hide one that grows
     a_worker_s_round(broker)
     a_worker_s_round(broker)  # the gate has a line from here on
-    for state, gate in (("ready", "NULL"), ("delayed", "NULL"), ("throttled", "'rate:slow'")):
+    for state, gate in (("delayed", "NULL"), ("throttled", "'rate:slow'"), ("ready", "NULL")):
         copy_messages(url, BACKLOG, state, gate)
-    if analyzed:
-        execute(url, "ANALYZE")
+        if state == analyzed:  # the statistics know nothing of the backlogs after this one
+            execute(url, "ANALYZE")
 
     work = (sqlite_instructions if url.startswith("sqlite") else postgres_rows_read)(broker, url)
 
     assert 0 < work < BACKLOG
+
+
+def test_a_throttled_backlog_joins_its_line_in_bulk_and_in_order(broker):
+    def id_of(delivery):
+        return broker.decode(delivery.raw).task_id
+
+    def admit(delivery):
+        return lane.admit(delivery, broker.decode(delivery.raw), [ConcurrencyGate("g", 1, "proj.add")])
+
+    backlog = [str(number) for number in range(250)]
+    unswept = {name: task(name) for name in ("eta", "expires", "revoked", "other")}
+    for header in ("eta", "expires"):
+        unswept[header].message.headers[header] = "2100-01-01T00:00:00+00:00"
+    unswept["other"].message.headers["task"] = "proj.add_more"
+    broker.state.revoke(["revoked"], 3600)
+    broker.publish([*map(task, backlog[:50]), *unswept.values(), *map(task, backlog[50:])], timeout=60)
+    lane = lane_on(broker)
+    running, claimed = claim(lane), []
+    assert admit(running)
+
+    while deliveries := lane.turn([], [new_id()])[1]:
+        claimed.append(id_of(deliveries[0]))
+        assert claimed[-1] in unswept or not admit(deliveries[0])
+
+    assert claimed == ["1", *unswept, "98", "199"]
+    for expected in backlog[1:]:
+        _, [running] = lane.turn([Settlement(running)], [new_id()])
+        assert id_of(running) == expected and admit(running)

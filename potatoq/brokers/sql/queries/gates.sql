@@ -30,6 +30,21 @@ UPDATE potatoq_messages SET gate = NULL WHERE token = :token AND gate IS NOT NUL
 -- name: throttle
 UPDATE potatoq_messages SET state = 'throttled', token = NULL, gate = :gate WHERE token = :token
 
+-- name: sweepable
+-- Of a queue's next messages, those that a slot has no other reason to see.
+SELECT id, raw FROM potatoq_messages WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE state = 'ready' AND queue = :queue ORDER BY priority DESC, place, id LIMIT :limit
+)
+AND gate IS NULL AND interrupted_runs = 0 AND length(raw) <= :size
+AND NOT EXISTS (SELECT 1 FROM potatoq_revoked WHERE key = task_id AND expires_at > :now)
+
+-- name: sweep
+-- With "state = 'ready'" and statistics of an idle queue, the planner would read all ready messages.
+UPDATE potatoq_messages SET state = 'throttled', gate = :gate WHERE id IN (
+    SELECT id FROM potatoq_messages WHERE id IN (SELECT CAST(value AS BIGINT) FROM each(:ids))
+    AND state NOT IN ('leased', 'delayed') AND gate IS NULL AND interrupted_runs = 0 FOR UPDATE SKIP LOCKED
+)
+
 -- name: add_gate_queue
 INSERT INTO potatoq_gate_queues (gate, queue) VALUES (:gate, :queue) ON CONFLICT DO NOTHING
 
