@@ -7,7 +7,6 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -18,7 +17,7 @@ from potatoq.brokers.contract import Broker, Capability, Consumer
 from potatoq.brokers.rabbitmq import dead_letters, ladder, topology, wire
 from potatoq.brokers.rabbitmq.broadcast import RabbitMQBroadcast
 from potatoq.brokers.rabbitmq.delay_index import DelayIndex
-from potatoq.brokers.rabbitmq.errors import Conflict
+from potatoq.brokers.rabbitmq.errors import Conflict, NoStore
 from potatoq.brokers.rabbitmq.inspection import KNOWN_QUEUES, RabbitMQInspection
 from potatoq.brokers.rabbitmq.lines import Lines
 from potatoq.brokers.rabbitmq.link import MAIN
@@ -27,7 +26,7 @@ from potatoq.brokers.rabbitmq.permits import Permits
 from potatoq.brokers.rabbitmq.publisher import Publisher, Shipment
 from potatoq.brokers.rabbitmq.server import Server
 from potatoq.brokers.rabbitmq.state import RabbitMQState
-from potatoq.brokers.values import BrokerConfig, Outgoing
+from potatoq.brokers.values import BrokerConfig, Outgoing, UniqueKey
 from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
 from potatoq.protocol.message import Message
 
@@ -61,9 +60,7 @@ class RabbitMQBroker(Broker):
 
     def require_store(self, what: str) -> None:
         if not self._store:
-            raise ImproperlyConfigured(
-                f"{what} needs a store beside RabbitMQ. Set state_url to a Redis or SQL URL."
-            )
+            raise NoStore(f"{what} needs a store beside RabbitMQ. Set state_url to a Redis or SQL URL.")
 
     def check(self) -> list[str]:
         warnings = []
@@ -104,38 +101,38 @@ class RabbitMQBroker(Broker):
     def publish(self, batch: Sequence[Outgoing], timeout: float, retry: bool = True) -> dict[str, str]:
         try:
             return self.send_unique(
-                batch, timeout, partial(self.publisher.publish, timeout=timeout, retry=retry)
+                list(batch), timeout, partial(self.publisher.publish, timeout=timeout, retry=retry)
             )
         except BrokerUnavailable as error:
             raise PublishError(f"Not sent: its unique key cannot be checked. {error}") from error
 
     def send_unique(
-        self, batch: Sequence[Outgoing], timeout: float, send: Callable[[Shipment], None]
+        self, pending: list[Outgoing], timeout: float, send: Callable[[Shipment], None]
     ) -> dict[str, str]:
-        """Send all but the duplicates. A key is only lent until its message is confirmed."""
-        duplicates, wanted, keys = {}, [], []
+        """Send all but the duplicates. After an error, `pending` holds those that may not have arrived."""
+        duplicates: dict[str, str] = {}
+        wanted: list[Outgoing] = []
+        sent: list[Outgoing] = []
         try:
-            for outgoing in batch:
-                if unique := outgoing.unique:
-                    task_id = outgoing.message.task_id
-                    owner = self.state.reserve(
-                        replace(unique, seconds=min(unique.seconds, timeout + 1)), task_id
-                    )
-                    if owner != task_id:
-                        duplicates[task_id] = owner
-                        continue
-                    keys.append((unique, task_id))
-                wanted.append(self._listed(outgoing) if outgoing.due else outgoing)
-            if wanted:
-                send(self.publisher.shipment(wanted))
+            for outgoing in pending:
+                if outgoing.unique and (owner := self._borrow_key(outgoing, outgoing.unique, timeout)):
+                    duplicates[outgoing.message.task_id] = owner
+                else:
+                    wanted.append(outgoing)
+            shipment = self.publisher.shipment([self._listed(one) if one.due else one for one in wanted])
+            packets = shipment.packets.copy()
+            try:
+                if packets:
+                    send(shipment)
+            finally:
+                sent = shipment.confirmed(wanted, packets)
         except (BrokerUnavailable, PublishError):
-            with suppress(BrokerUnavailable):
-                for unique, task_id in keys:
-                    self.state.unreserve(unique, task_id)
+            arrived = set(map(id, sent))
+            pending[:] = [one for one in pending if id(one) not in arrived]
+            self._settle_keys(self.state.unreserve, [one for one in wanted if id(one) not in arrived])
             raise
-        with suppress(BrokerUnavailable):  # a duplicate may then get through, but the messages are safe
-            for unique, task_id in keys:
-                self.state.reserve(unique, task_id)
+        finally:
+            self._settle_keys(self.state.reserve, sent)
         return duplicates
 
     def consumer(self, name: str) -> Consumer:
@@ -171,6 +168,20 @@ class RabbitMQBroker(Broker):
         if self._store:
             self._store.close()
 
+    def _borrow_key(self, outgoing: Outgoing, unique: UniqueKey, timeout: float) -> str | None:
+        """Hold a key until its message is confirmed, or else return the other task that owns it."""
+        task_id = outgoing.message.task_id
+        owner = self.state.reserve(replace(unique, seconds=min(unique.seconds, timeout + 1)), task_id)
+        return None if owner == task_id else owner
+
+    def _settle_keys(self, step: Callable[[UniqueKey, str], object], batch: list[Outgoing]) -> None:
+        try:
+            for outgoing in batch:
+                if outgoing.unique:
+                    step(outgoing.unique, outgoing.message.task_id)
+        except BrokerUnavailable:
+            pass  # a borrowed key lapses. A duplicate may then get through, but the messages are safe.
+
     def _listed(self, outgoing: Outgoing) -> Outgoing:
         route, due = outgoing.route, outgoing.due
         if not (self.delay_index and due) or route.exchange or due <= time.time():
@@ -191,7 +202,7 @@ class RabbitMQBroker(Broker):
                 except PublishError as error:
                     raw = wire.pack(wire.origin("", queue), frame.properties, frame.body)
                     self.dead_letters.add_undeliverable(queue, raw, error)
-            except BrokerUnavailable:
+            except (BrokerUnavailable, ImproperlyConfigured):
                 link.abandon()  # which puts it back
                 raise
             link.ack(MAIN, tag)

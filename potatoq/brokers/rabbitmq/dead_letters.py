@@ -21,13 +21,13 @@ from amqp.spec import Basic
 
 from potatoq.brokers.inspection import DeadLetters, FailureGroup
 from potatoq.brokers.rabbitmq import topology, wire
-from potatoq.brokers.rabbitmq.errors import Locked
+from potatoq.brokers.rabbitmq.errors import Locked, Oversized
 from potatoq.brokers.rabbitmq.link import MAIN, Frame, Link
 from potatoq.brokers.rabbitmq.properties import decode_properties, encode_properties
 from potatoq.brokers.rabbitmq.publisher import Shipment
 from potatoq.brokers.rabbitmq.server import PATIENCE
 from potatoq.brokers.values import DeadLetter, Outgoing
-from potatoq.exceptions import BrokerUnavailable, PublishError
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
 from potatoq.protocol.ids import new_id
 from potatoq.protocol.message import UnreadableMessage
 
@@ -44,7 +44,7 @@ _LONGEST_LIFE = 10 * 365 * 86400  # RabbitMQ refuses a message with a longer one
 _LINGER_SECONDS = 0.3
 _MAX_PREFETCH = 65535
 _PRUNE_BATCH = 200
-_PIECE_BYTES = 2**19
+_SMALLEST_PIECE = 1024
 
 
 class RabbitMQDeadLetters(DeadLetters):
@@ -59,11 +59,15 @@ class RabbitMQDeadLetters(DeadLetters):
         self._used_at = 0.0
 
     def add(self, letter: DeadLetter) -> None:
-        try:
-            self._add(letter, [letter.raw])
-        except PublishError:  # with its facts, the message is above the server's size limit
-            starts = range(0, len(letter.raw), _PIECE_BYTES)
-            self._add(letter, [letter.raw[start : start + _PIECE_BYTES] for start in starts] or [b""])
+        """With its facts a message may pass the server's size limit. It is then kept in pieces."""
+        size = len(letter.raw) or 1
+        while True:
+            try:
+                return self._broker.publisher.send(self._in_pieces(letter, size), outlasts_alarms=True)
+            except PublishError as error:
+                if not isinstance(error, Oversized) or size <= _SMALLEST_PIECE:
+                    raise ImproperlyConfigured(f"A dead letter cannot be kept. {error}") from None
+            size = (size + 1) // 2
 
     def add_undeliverable(self, queue: str, raw: bytes, error: Exception) -> None:
         letter = DeadLetter(new_id(), queue, raw, "undeliverable", time.time(), False, error=str(error))
@@ -131,7 +135,8 @@ class RabbitMQDeadLetters(DeadLetters):
         with self._own_lock():
             self._end_reading()
 
-    def _add(self, letter: DeadLetter, pieces: list[bytes]) -> None:
+    def _in_pieces(self, letter: DeadLetter, size: int) -> Shipment:
+        pieces = [letter.raw[start : start + size] for start in range(0, len(letter.raw), size)] or [b""]
         queue, shipment = FINISHED if letter.ran_to_end else UNFINISHED, Shipment()
         life = max(0, letter.failed_at + self._limits.max_age - time.time())
         expiration = str(int(life * 1000)) if life < _LONGEST_LIFE else None
@@ -140,12 +145,7 @@ class RabbitMQDeadLetters(DeadLetters):
         for number, piece in enumerate(pieces):
             head = json.dumps([facts, number, len(pieces)]).encode()
             shipment.add_for_ours(queue, self.arguments[queue], properties, b"%b\n%b" % (head, piece))
-        try:
-            self._broker.publisher.send(shipment, outlasts_alarms=True)
-        except PublishError as error:
-            if len(pieces[0]) > _PIECE_BYTES:
-                raise
-            raise BrokerUnavailable(f"A dead letter cannot be kept. {error}") from None
+        return shipment
 
     @contextmanager
     def _open(self) -> Iterator[_Reading]:
@@ -196,7 +196,7 @@ class _Reading:
         self.link = link
         self.letters: dict[str, DeadLetter] = {}
         self._tags: dict[str, list[int]] = {}
-        self._pieces: dict[str, dict[int, bytes]] = {}
+        self._pieces: dict[tuple[str, int], dict[int, bytes]] = {}  # a letter may have been cut twice
         self._queues: list[str] = []
         self._is_new = True
 
@@ -272,8 +272,8 @@ class _Reading:
             return  # a later version's, which is put back as it is
         facts, number, total = json.loads(head)
         self._tags.setdefault(facts["id"], []).append(frame.delivery()[0])
-        pieces = self._pieces.setdefault(facts["id"], {})
+        pieces = self._pieces.setdefault((facts["id"], total), {})
         pieces[number] = piece
         if len(pieces) == total:
-            raw = b"".join(piece for _, piece in sorted(self._pieces.pop(facts["id"]).items()))
+            raw = b"".join(piece for _, piece in sorted(self._pieces.pop((facts["id"], total)).items()))
             self.letters[facts["id"]] = DeadLetter(**{**facts, "raw": raw})

@@ -1,6 +1,6 @@
 """RabbitMQ's refusals, as errors that say whether trying again can help."""
 
-from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
 
 
 class Missing(BrokerUnavailable):
@@ -31,6 +31,24 @@ class Conflict(ImproperlyConfigured):
     """An argument or a message breaks one of the server's rules."""
 
 
+class NoStore(ImproperlyConfigured):
+    """RabbitMQ alone cannot do it."""
+
+
+class Oversized(PublishError):
+    """A message is above the server's size limit."""
+
+
+class HungUp(BrokerUnavailable):
+    """The server has closed the connection, and said why."""
+
+    def __init__(self, address: str, code: int, text: str) -> None:
+        super().__init__(f"The connection to RabbitMQ at {address} was closed by the server ({text}).")
+        self.has_crashed = code == 541
+        # As for an exchange type whose plugin is off, or a feature that this version has withdrawn.
+        self.is_refusal = code in (503, 540) or (self.has_crashed and "deprecated" in text)
+
+
 class Unroutable(Missing):
     def __init__(self, exchange: str, key: str) -> None:
         super().__init__(
@@ -56,7 +74,7 @@ def refusal(code: int, text: str) -> Exception:
             r"exchanges, those for commands (pidbox) and events included, and on names that match ^potatoq\."
         )
     if code == 406 and "message size" in text:
-        return Conflict(f"{said} Pass large data by reference, or raise max_message_size on the server.")
+        return Oversized(f"{said} Pass large data by reference, or raise max_message_size on the server.")
     if code == 406 and "delivery acknowledgement" in text:
         return Conflict(f"{said} A task ran for longer than consumer_timeout, and is repeated. Raise that.")
     if code == 406 and "replica on the local node" in text:  # as while another worker is creating the stream

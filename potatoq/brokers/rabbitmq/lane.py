@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from potatoq.brokers.contract import Lane
 from potatoq.brokers.rabbitmq import wire
 from potatoq.brokers.rabbitmq.admission import Admission
-from potatoq.brokers.rabbitmq.errors import Nacked, Unconfirmed
+from potatoq.brokers.rabbitmq.errors import Nacked, NoStore, Unconfirmed
 from potatoq.brokers.rabbitmq.holdings import delivery_of, trip_of
 from potatoq.brokers.rabbitmq.intercom import LaneEnd
 from potatoq.brokers.rabbitmq.lines import Line
@@ -25,6 +26,7 @@ from potatoq.brokers.values import (
     DeadLetter,
     Delivery,
     Gate,
+    Outgoing,
     Park,
     Settlement,
 )
@@ -40,11 +42,21 @@ _SMALL_BYTES = 2**16  # what the supervisor may hold many of, and RabbitMQ is no
 _ID_HEADER = b"\x02idS"
 
 
+@dataclass(slots=True)
+class _Progress:
+    """How far a task's follow-ups have got, so that a repeated turn sends none of them again."""
+
+    follow_ups: list[Outgoing]
+    pending: list[Outgoing]
+    refusal: str | None = None
+
+
 class RabbitMQLane(Lane):
     def __init__(self, broker: RabbitMQBroker, descriptor: int) -> None:
         self._broker, self._supervisor = broker, LaneEnd(descriptor)
         self._admission = Admission(broker, self._supervisor)
         self._sent: set[str] = set()  # the tokens whose messages a repeated turn must not send again
+        self._progress: dict[str, _Progress] = {}  # by the tokens that are not yet among those
         self._finished: set[str] = set()  # those that ended well before the turn could say so
         self._revokes = 0
 
@@ -57,6 +69,7 @@ class RabbitMQLane(Lane):
             if (settlement.fate or settlement.follow_ups) and token not in self._sent:
                 self._send_outcome(settlement)
                 self._sent.add(token)
+                self._progress.pop(token, None)
             done.append(token)
         if self._admission.passed:
             self._admission.free(done)
@@ -126,7 +139,7 @@ class RabbitMQLane(Lane):
         if not self._supervisor.ask("holds", delivery.token):
             return
         if settlement.follow_ups:
-            self._broker.send_unique(settlement.follow_ups, PATIENCE, self._send_follow_ups)
+            self._send_follow_ups(delivery.token, list(settlement.follow_ups))
         if isinstance(fate, Park):
             try:
                 self._park(delivery, fate)
@@ -137,7 +150,20 @@ class RabbitMQLane(Lane):
         elif isinstance(fate, DeadLetter):
             self._broker.dead_letters.add(fate)
 
-    def _send_follow_ups(self, shipment: Shipment) -> None:
+    def _send_follow_ups(self, token: str, follow_ups: list[Outgoing]) -> None:
+        progress = self._progress.get(token)
+        if not progress or progress.follow_ups != follow_ups:  # after a refusal, the failure has its own
+            progress = self._progress[token] = _Progress(follow_ups, follow_ups.copy())
+        if progress.refusal:
+            raise PublishError(progress.refusal)
+        try:
+            self._broker.send_unique(progress.pending, PATIENCE, self._send_patiently)
+        except (PublishError, NoStore) as error:
+            progress.refusal = str(error)
+            raise PublishError(progress.refusal) from None
+        progress.pending.clear()
+
+    def _send_patiently(self, shipment: Shipment) -> None:
         # A queue may be full of the very tasks that this slot would run next, so waiting has an end.
         deadline = time.monotonic() + PATIENCE
         while True:
@@ -161,7 +187,7 @@ class RabbitMQLane(Lane):
         if is_light and self._supervisor.ask("park", delivery.token, tuple(packet)):
             self._finished.add(delivery.token)
         else:
-            self._send_follow_ups(shipment)
+            self._send_patiently(shipment)
 
 
 def _likely_id(raw: bytes) -> str:

@@ -136,14 +136,15 @@ class Lines:
             frames: list[Frame] = []
             while len(frames) < limit and (frame := link.get(line.name)):
                 frames.append(frame)
+            packets = [wire.Packet("", line.queue, frame.properties, frame.body) for frame in frames]
+            shipment = Shipment(packets.copy())
             try:
-                packets = [wire.Packet("", line.queue, frame.properties, frame.body) for frame in frames]
-                self._broker.publisher.send(Shipment(packets))
-            except Exception:
-                link.abandon()  # which puts them back
-                raise
-            for frame in frames:
-                link.ack(MAIN, frame.delivery()[0])
+                self._broker.publisher.send(shipment)
+            finally:
+                for frame in shipment.confirmed(frames, packets):
+                    link.ack(MAIN, frame.delivery()[0])
+                if shipment.packets:
+                    link.close()  # which puts the others back
             link.flush()
         return len(frames)
 

@@ -7,6 +7,7 @@ header as it arrives, so that one bad message would end the connection each time
 
 import math
 import os
+import re
 import select
 import ssl
 import weakref
@@ -14,13 +15,16 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from struct import Struct
+from struct import error as StructError
 from time import monotonic
 from typing import Any, NamedTuple
 
+from amqp.exceptions import FrameSyntaxError
 from amqp.serialization import dumps, loads
 from amqp.spec import Basic, Channel, Confirm, Connection
 
 from potatoq.brokers.rabbitmq import errors, wire
+from potatoq.brokers.rabbitmq.confirms import Confirms
 from potatoq.brokers.rabbitmq.wire import Packet
 from potatoq.exceptions import BrokerUnavailable, PublishError
 
@@ -35,6 +39,7 @@ _ACK = Struct(">BHIHHQBB")  # a whole frame
 _HEARTBEAT = b"\x08\0\0\0\0\0\0\xce"
 _WITH_CONTENT = frozenset({Basic.Deliver, Basic.GetOk, Basic.Return})
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_NOT_FINITE = re.compile(rb"d[\x7f\xff][\xf0-\xff]")  # how such a float begins in a table
 _ALARM = "blocks publishers because of a memory or disk alarm"
 
 
@@ -83,7 +88,13 @@ class Link:
 
     def send(self, channel: int, method: Method, types: str = "", *arguments: Any, times: int = 1) -> None:
         """Queue a method. `types` are py-amqp's letters for its arguments."""
-        payload = _METHOD.pack(*method) + (dumps(types, arguments) if types else b"")
+        try:
+            payload = _METHOD.pack(*method) + (dumps(types, arguments) if types else b"")
+        except (FrameSyntaxError, StructError):
+            raise errors.Conflict(
+                "AMQP cannot carry a setting of a queue or an exchange. A name or a routing key has at most "
+                "255 bytes, and arguments hold text, 64-bit numbers, times, lists and dicts."
+            ) from None
         for _ in range(times):
             self._put(1, channel, payload)
 
@@ -96,8 +107,13 @@ class Link:
             self._main_is_open, self._published = True, None
             self.call(Channel.Open, "s", "")
         self.send(MAIN, method, types, *arguments)
-        while (frame := self._reply()).method in (Basic.Ack, Basic.Nack, Basic.Return, Basic.Cancel):
-            pass  # about something that was given up on
+        try:
+            while (frame := self._reply()).method in (Basic.Ack, Basic.Nack, Basic.Return, Basic.Cancel):
+                pass  # about something that was given up on
+        except errors.HungUp as error:
+            if error.is_refusal:
+                raise errors.Conflict(str(error)) from None
+            raise
         return frame
 
     def close_channel(self) -> None:
@@ -135,25 +151,26 @@ class Link:
             self.call(Confirm.Select, "b", False)
         first = (self._published or 0) + 1
         self._published = first + len(pending) - 1
-        unconfirmed, nacked, returned = dict(enumerate(pending, first)), list[Packet](), list[Packet]()
+        confirms = Confirms(pending, first)
         for packet in pending:
             self._put_packet(packet)
         try:
-            while unconfirmed:
+            while confirms.awaited:
                 self.wait(lambda: self._replies or (until_blocked and self.blocked))
                 if not self._replies:
                     break
-                self._note_confirm(self._reply(), unconfirmed, nacked, returned)
+                self._note_confirm(self._reply(), confirms)
         except BrokerUnavailable as error:
+            _blame_headers(error, pending)
             if self._main_is_open:  # or else it was refused
                 raise errors.Unconfirmed(str(error)) from None
             raise
         finally:
-            pending[:] = [*returned, *nacked, *unconfirmed.values()]
-        if returned:
-            raise errors.Unroutable(returned[0].exchange, returned[0].key)
-        if nacked:
-            raise errors.Nacked(nacked[0].key)
+            pending[:] = confirms.unsent()
+        for packet in confirms.returned.values():
+            raise errors.Unroutable(packet.exchange, packet.key)
+        for packet in confirms.nacked.values():
+            raise errors.Nacked(packet.key)
 
     def wait(self, condition: Callable[[], object], seconds: float = math.inf) -> None:
         """Exchange frames until a condition holds, or for this long."""
@@ -256,19 +273,13 @@ class Link:
                     f"leaves {room}. Pass large values as arguments."
                 )
 
-    def _note_confirm(
-        self, frame: Frame, unconfirmed: dict[int, Packet], nacked: list[Packet], returned: list[Packet]
-    ) -> None:
+    def _note_confirm(self, frame: Frame, confirms: Confirms) -> None:
         if frame.method == Basic.Return:
             _, _, exchange, key = frame.read("Bsss")
-            packet = Packet(exchange, key, frame.properties, frame.body)
-            if any(packet[:2] == other[:2] and packet.body == other.body for other in unconfirmed.values()):
-                returned.append(packet)
+            confirms.note_return(Packet(exchange, key, frame.properties, frame.body))
         elif frame.method in (Basic.Ack, Basic.Nack):
             last, flags = _TAG_AND_FLAG.unpack(frame.arguments)
-            for number in range(next(iter(unconfirmed)) if flags & 1 else last, last + 1):
-                if (settled := unconfirmed.pop(number, None)) and frame.method == Basic.Nack:
-                    nacked.append(settled)
+            confirms.note_answer(last, and_earlier=bool(flags & 1), is_nack=frame.method == Basic.Nack)
 
     def _reply(self) -> Frame:
         self.wait(lambda: self._replies)
@@ -316,9 +327,19 @@ class Link:
         elif frame.method == Connection.Close:
             self.send(0, Connection.CloseOk)
             self.flush()
-            raise self.fail(f"was closed by the server ({frame.read('Bs')[1]})")
+            self.abandon()
+            raise errors.HungUp(self.address, *frame.read("Bs"))
         elif frame.method == Connection.CloseOk:
             raise self.fail("was closed")
+
+
+def _blame_headers(error: BrokerUnavailable, packets: list[Packet]) -> None:
+    """Some versions of RabbitMQ crash the connection over a header, and would do so each time."""
+    has_crashed = isinstance(error, errors.HungUp) and error.has_crashed
+    if has_crashed and any(_NOT_FINITE.search(packet.properties) for packet in packets):
+        raise PublishError(
+            "This RabbitMQ cannot read a header that holds infinity or NaN, such as a time limit. Use None."
+        ) from None
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

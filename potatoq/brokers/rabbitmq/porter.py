@@ -50,7 +50,8 @@ class Porter:
             live = [job for job in jobs if job and job[0].channel.alive]
             self._carrying = len(live)
             # Copies go one by one, since any of them may be refused.
-            self._replace([job for job in live if job[1]])
+            if parked := [job for job in live if job[1]]:
+                self._replace(parked)
             for job in [job for job in live if not job[1]]:
                 self._replace([job])
             self._carrying = 0
@@ -58,21 +59,23 @@ class Porter:
                 return
 
     def _replace(self, jobs: list[tuple[Held, wire.Packet | None]]) -> None:
-        confirmed = False
+        messages, copied, is_in_doubt = [held for held, _ in jobs], list[Held](), False
         try:
-            if jobs:
-                self._publisher.send(
-                    Shipment([packet or _copy(held) for held, packet in jobs]), outlasts_alarms=True
-                )
-            confirmed = True
+            packets = [packet or _copy(held) for held, packet in jobs]
+            shipment = Shipment(packets.copy())
+            try:
+                self._publisher.send(shipment, outlasts_alarms=True)
+            finally:
+                copied = shipment.confirmed(messages, packets)
         except (BrokerUnavailable, ImproperlyConfigured, PublishError, UnreadableMessage) as error:
             logger.warning(
-                "Cannot put a message of %r back, so this worker keeps it: %s", jobs[0][0].queue, error
+                "Cannot put a message of %r back, so this worker keeps it: %s", messages[0].queue, error
             )
-            for held, _ in jobs if isinstance(error, Unconfirmed) else ():
+            is_in_doubt = isinstance(error, Unconfirmed)
+        for held in messages:
+            if is_in_doubt:
                 held.doubt()
-        for held, _ in jobs:
-            self._on_done(held, confirmed)
+            self._on_done(held, held in copied)
 
 
 def _copy(held: Held) -> wire.Packet:

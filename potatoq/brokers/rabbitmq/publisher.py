@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from potatoq.brokers.rabbitmq import ladder, topology, wire
 from potatoq.brokers.rabbitmq.errors import Conflict, Forbidden, Locked, Missing, Nacked, Unconfirmed
@@ -16,6 +16,8 @@ from potatoq.brokers.values import Outgoing, Route
 from potatoq.exceptions import BrokerUnavailable, PublishError
 from potatoq.protocol.message import Message
 
+T = TypeVar("T")
+
 _RETRY_SECONDS = 0.1
 _MEMORY_SECONDS = 60.0  # how long a declaration is trusted
 _MAX_NAME_BYTES = 255
@@ -23,7 +25,7 @@ _MAX_NAME_BYTES = 255
 
 @dataclass(slots=True)
 class Shipment:
-    """Packets that are confirmed together, and what must be declared for them."""
+    """Packets that go together, and what must be declared for them. Those that are confirmed leave it."""
 
     packets: list[wire.Packet] = field(default_factory=list)
     needs: dict[Hashable, Callable[[Link], object]] = field(default_factory=dict)
@@ -37,6 +39,9 @@ class Shipment:
         for queue in route.declare:
             self.needs[queue.name, route.exchange, route.routing_key] = partial(topology.declare, queue=queue)
         if route.exchange:
+            # Publishing to a missing one would close the channel, and leave the whole batch in doubt.
+            self.needs.pop(("exchange", route.exchange), None)  # so that it comes after whatever declares it
+            self.needs["exchange", route.exchange] = partial(topology.require_exchange, name=route.exchange)
             # Only RabbitMQ knows which queues get it, so if it has an ETA, their workers park it.
             self.packets.append(wire.packet(outgoing.message, route.exchange, route.routing_key))
         else:
@@ -57,6 +62,13 @@ class Shipment:
     def add_for_ours(self, queue: str, arguments: dict[str, Any], properties: bytes, body: bytes) -> None:
         self.needs[queue] = partial(topology.ensure_queue, name=queue, arguments=arguments)
         self.packets.append(wire.Packet("", queue, properties, body))
+
+    def confirmed(self, subjects: list[T], packets: list[wire.Packet]) -> list[T]:
+        """Given one subject for each packet that it had, return those whose packets have left."""
+        if not self.packets:
+            return subjects
+        unsent = set(self.packets)
+        return [subject for subject, packet in zip(subjects, packets, strict=True) if packet not in unsent]
 
 
 class Publisher:

@@ -79,6 +79,8 @@ class Server:
                 "password in broker_url. The user guest may connect only from RabbitMQ's own host."
             ) from None
         except NotAllowed as error:
+            if "connection limit" in error.reply_text:
+                raise BrokerUnavailable(f"RabbitMQ at {node.host} is full: {error.reply_text}.") from None
             raise ImproperlyConfigured(
                 f"RabbitMQ at {node.host} refused the vhost {node.virtual_host!r}: {error.reply_text}. "
                 "Create it with `rabbitmqctl add_vhost`, and admit the user with `set_permissions`."

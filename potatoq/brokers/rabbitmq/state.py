@@ -6,13 +6,18 @@ import json
 import logging
 from base64 import b64decode, b64encode
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING
 
+from potatoq.brokers.rabbitmq.errors import Nacked
 from potatoq.brokers.rabbitmq.publisher import Shipment
 from potatoq.brokers.rabbitmq.server import PATIENCE
 from potatoq.brokers.rabbitmq.wire import Packet
 from potatoq.brokers.shared_state import SharedState, Swap
-from potatoq.brokers.values import UniqueKey
+from potatoq.brokers.values import Outgoing, UniqueKey
 from potatoq.exceptions import BrokerUnavailable, PublishError
 from potatoq.protocol.ids import new_id
 
@@ -44,21 +49,15 @@ class RabbitMQState(SharedState):
         bare = [Swap(swap.key, swap.expected, swap.value) for swap in swaps]
         if not any(swap.publish for swap in swaps):
             return self._store.swap(self._scope + space, bare)
-        intent = self._note_intent(space, swaps)
+        publisher, intent = self._broker.publisher, new_id()
+        publisher.send(Shipment(needs=publisher.shipment(_messages(swaps)).needs))
+        self._note_intent(intent, space, swaps)
         applied = self._store.swap(self._scope + space, bare)
-        batch = [each for swap, won in zip(swaps, applied, strict=True) if won for each in swap.publish]
-        try:
-            self._broker.publish(batch, PATIENCE)
-        except PublishError as error:
-            if isinstance(error.__cause__, BrokerUnavailable):
-                raise error.__cause__ from None
-            self.write(_UNSENT, intent, None)
-            raise
-        self.write(_UNSENT, intent, None)
+        self._publish(intent, space, list(compress(swaps, applied)))
         return applied
 
     def send_unsent(self) -> None:
-        """Publish what a scheduler had swapped in when it died or lost RabbitMQ."""
+        """Publish what a scheduler had swapped in, and then could not send."""
         for intent, text in self.read(_UNSENT).items():
             noted_at, space, swaps = json.loads(text)
             now = self.now()
@@ -66,17 +65,14 @@ class RabbitMQState(SharedState):
             if now - noted_at < 2 * PATIENCE or not self.swap(_UNSENT, [taken])[0]:
                 continue
             records = self.read(space)
-            packets = [
-                Packet(exchange, routing_key, b64decode(properties), b64decode(body))
-                for key, expected, listed in swaps
+            left = [
+                (key, expected, [packet])
+                for key, expected, packets in swaps
                 if records.get(key) != expected
-                for exchange, routing_key, properties, body in listed
+                for packet in packets
+                if not self._dispose_of(*packet)
             ]
-            try:
-                self._broker.publisher.send(Shipment(packets))
-            except PublishError as error:
-                logger.error("A scheduled task cannot be sent: %s", error)
-            self.write(_UNSENT, intent, None)
+            self.write(_UNSENT, intent, json.dumps([now, space, left]) if left else None)
 
     def lead(self, role: str, candidate: str, seconds: float) -> bool:
         return self._store.lead(self._scope + role, candidate, seconds)
@@ -113,16 +109,48 @@ class RabbitMQState(SharedState):
     def reopen_gate(self, key: str) -> None:
         self._broker.lines.empty(lambda line: any(gate.key == key for gate in line.gates))
 
-    def _note_intent(self, space: str, swaps: Sequence[Swap]) -> str:
-        publisher, intent = self._broker.publisher, new_id()
-        shipments = [publisher.shipment(swap.publish) for swap in swaps]
-        publisher.send(Shipment(needs={key: need for one in shipments for key, need in one.needs.items()}))
+    def _note_intent(self, intent: str, space: str, swaps: Sequence[Swap]) -> None:
+        shipment = self._broker.publisher.shipment
         noted = [
-            (swap.key, swap.expected, [_as_text(packet) for packet in shipment.packets])
-            for swap, shipment in zip(swaps, shipments, strict=True)
+            (swap.key, swap.expected, [*map(_as_text, shipment(swap.publish).packets)]) for swap in swaps
         ]
         self.write(_UNSENT, intent, json.dumps([self.now(), space, noted]))
-        return intent
+
+    def _publish(self, intent: str, space: str, swaps: list[Swap]) -> None:
+        """Send the messages of applied swaps, and leave in the intent those that may not have gone."""
+        pending = _messages(swaps)
+        send = partial(self._broker.publisher.publish, timeout=PATIENCE, retry=True)
+        try:
+            self._broker.send_unique(pending, PATIENCE, send)
+        except PublishError as error:
+            outage = error.__cause__ if isinstance(error.__cause__, BrokerUnavailable) else None
+            if outage or len(pending) > 1:  # a refusal does not say whose it is
+                left = [
+                    replace(swap, publish=[one for one in swap.publish if one in pending]) for swap in swaps
+                ]
+                with suppress(BrokerUnavailable):  # then all are sent again
+                    self._note_intent(intent, space, left)
+            else:
+                self.write(_UNSENT, intent, None)
+            raise outage or error from None
+        self.write(_UNSENT, intent, None)
+
+    def _dispose_of(self, exchange: str, key: str, properties: str, body: str) -> bool:
+        """Send a packet of an intent, alone. Return False if its queue may take it later."""
+        try:
+            self._broker.publisher.send(
+                Shipment([Packet(exchange, key, b64decode(properties), b64decode(body))])
+            )
+        except Nacked as error:
+            logger.warning("A scheduled task has to wait: %s", error)
+            return False
+        except PublishError as error:
+            logger.error("A scheduled task cannot be sent: %s", error)
+        return True
+
+
+def _messages(swaps: Sequence[Swap]) -> list[Outgoing]:
+    return [outgoing for swap in swaps for outgoing in swap.publish]
 
 
 def _as_text(packet: Packet) -> list[str]:

@@ -67,6 +67,11 @@ def ensure_queue(link: Link, name: str, arguments: dict[str, Any]) -> None:
         _note_new(link, arguments)
 
 
+def require_exchange(link: Link, name: str) -> None:
+    with suppress(Forbidden):  # RabbitMQ 4.2.6 and 4.3.0 tell only those who may configure it
+        link.call(spec.Exchange.Declare, "BssbbbbbF", 0, name, "", True, False, False, False, False, None)
+
+
 def ensure_exchange(
     link: Link,
     name: str,
@@ -75,14 +80,11 @@ def ensure_exchange(
     durable: bool = True,
     auto_delete: bool = False,
 ) -> None:
-    def declare(passive: bool) -> None:
-        flags = passive, durable, auto_delete, False, False
-        link.call(spec.Exchange.Declare, "BssbbbbbF", 0, name, kind, *flags, arguments)
-
     try:
-        declare(passive=True)
+        require_exchange(link, name)
     except Missing:
-        declare(passive=False)
+        flags = False, durable, auto_delete, False, False
+        link.call(spec.Exchange.Declare, "BssbbbbbF", 0, name, kind, *flags, arguments)
 
 
 def bind(link: Link, queue: str, exchange: str, key: str, arguments: dict[str, Any] | None = None) -> None:

@@ -9,8 +9,8 @@ from potatoq.protocol.message import Message, UnreadableMessage
 
 OUR_HEADERS = "potatoq-"  # all that start like this describe one trip, and no task sees them
 TRIP_HEADER = "potatoq-trip"
-# RabbitMQ takes a repeated x-death for a cycle and drops the message, and sends a copy for CC.
-_NOT_FOR_A_COPY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count")
+# RabbitMQ takes a repeated x-death for a cycle and drops the message. A malformed one stops its queue.
+_HISTORY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count")
 _VERSION = 1
 _HEAD = Struct(">BHI")  # the version, and the sizes of the origin and the properties
 
@@ -48,13 +48,14 @@ def packet(message: Message, exchange: str, key: str, mandatory: bool = True) ->
     return Packet(exchange, key, encode_properties(**properties), message.body, mandatory)
 
 
+def without_history(headers: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in headers.items() if not str(name).startswith(_HISTORY)}
+
+
 def copy_of(message: Message, trip: Trip = FIRST_TRIP) -> Message:
     """Return a received message as it may be published again."""
-    headers = {
-        name: value
-        for name, value in message.headers.items()
-        if name != "CC" and not str(name).startswith(_NOT_FOR_A_COPY)
-    }
+    headers = without_history(message.headers)
+    headers.pop("CC", None)  # or RabbitMQ would send those queues another
     if trip != FIRST_TRIP:
         # A Celery worker copies unknown headers into a retry, so the trip names the try that it is of.
         headers[TRIP_HEADER] = json.dumps([_VERSION, str(headers.get("retries")), *trip])

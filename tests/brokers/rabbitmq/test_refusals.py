@@ -1,13 +1,16 @@
 """Bad input gets an error that names its cause."""
 
+import math
+import time
 import uuid
 
+import kombu
 import pytest
 
 from potatoq.brokers.rabbitmq import wire
 from potatoq.brokers.rabbitmq.publisher import Shipment
 from potatoq.brokers.values import Outgoing, Park, Route
-from potatoq.exceptions import ImproperlyConfigured, PublishError
+from potatoq.exceptions import BrokerUnavailable, ImproperlyConfigured, PublishError
 from potatoq.protocol.message import UnreadableMessage
 from tests.brokers.rabbitmq.helpers import queue, task_for
 from tests.contract.harness import PATIENCE, letter, message, task
@@ -41,12 +44,50 @@ def test_a_missing_permission_is_named(harness, vhost):
         restricted.check()
 
 
-def test_an_argument_that_the_server_refuses_is_named(harness):
-    impossible = queue(queue_arguments={"x-queue-type": "quorum", "x-max-priority": 9})
-    with pytest.raises(PublishError, match="x-max-priority"):
-        harness.publish(task_for(impossible))
-    with pytest.raises(ImproperlyConfigured, match="x-max-priority"):
+def test_a_limit_on_connections_is_an_outage(harness, vhost):
+    vhost.server.api("PUT", f"vhost-limits/{vhost.name}/max-connections", '{"value": 0}')
+    with pytest.raises(PublishError, match="connection limit"):
+        harness.broker.publish([task("t")], PATIENCE, retry=False)
+    with pytest.raises(BrokerUnavailable, match="connection limit"):
+        harness.broker.check()
+
+
+@pytest.mark.parametrize(
+    ("impossible", "cause"),
+    [
+        (queue(queue_arguments={"x-queue-type": "quorum", "x-max-priority": 9}), "x-max-priority"),
+        (kombu.Queue("q", kombu.Exchange("q", "x-delayed-message")), "unknown exchange type"),
+        (kombu.Queue("q", kombu.Exchange("q"), "k" * 256), "255 bytes"),
+        (kombu.Queue("é" * 128), "255 bytes"),
+        (queue(queue_arguments={"x-odd": uuid.UUID(int=7)}), "cannot carry"),
+    ],
+    ids=["argument", "missing plugin", "long key", "long name", "odd argument"],
+)
+def test_a_queue_that_cannot_be_declared_is_refused_for_good(harness, impossible, cause):
+    worker = harness.worker("other")
+    harness.publish(task("t", "other"))
+    with pytest.raises(PublishError, match=cause):
+        worker.finish(worker.claim(), follow_ups=[task_for(impossible)])
+    with pytest.raises(ImproperlyConfigured, match=cause):
         harness.worker(impossible)
+
+
+@pytest.mark.parametrize("number", [math.inf, -math.inf, math.nan])
+def test_a_header_that_is_not_finite_is_carried_or_refused_for_good(harness, number):
+    worker = harness.worker()
+    harness.publish("t")
+    try:
+        worker.finish(worker.claim(), follow_ups=[task("next", timelimit=[number, None])])
+    except PublishError as error:
+        assert "infinity or NaN" in str(error)
+    else:
+        assert worker.take(1) == ["next"]
+
+
+@pytest.mark.parametrize("history", [[1], [{"queue": "potatoq.delay.0", "reason": "expired", "count": 1}]])
+def test_a_header_that_rabbitmq_takes_for_its_own_does_not_stop_a_delayed_task(harness, history):
+    harness.publish(task("t", due=time.time() + 1, **{"x-death": history}))
+    assert harness.worker().take(1) == ["t"]
 
 
 def test_a_message_is_said_to_be_in_doubt_only_if_it_was_sent(harness, proxy):

@@ -91,6 +91,21 @@ def test_a_message_above_the_size_limit_is_refused_and_one_at_it_can_be_dead_let
         assert [one.raw for one in harness.broker.dead_letters.find("l")] == [delivery.raw]
 
 
+def test_a_dead_letter_fits_a_size_limit_that_is_low(server, url):
+    def set_limit(size):
+        server.ctl("eval", f"application:set_env(rabbit, max_message_size, {size}).")
+
+    with Harness(url) as harness:
+        set_limit(2**16)
+        harness.callback(set_limit, MAX_MESSAGE)
+        worker, outgoing = harness.worker(), task("t")
+        outgoing.message.body = bytes(2**16)
+        harness.publish(outgoing)
+        delivery = worker.claim()
+        assert worker.finish(delivery, fate=letter(delivery, "l", traceback="x" * 40_000))
+        assert [one.raw for one in harness.broker.dead_letters.find("l")] == [delivery.raw]
+
+
 @pytest.mark.parametrize("count", [1, 8], ids=["tapped", "fetched"])
 def test_more_tasks_can_run_than_the_server_allows_channels(url, count):
     with Harness(url) as harness:

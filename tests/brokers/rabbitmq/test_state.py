@@ -81,11 +81,11 @@ def test_revokes_past_the_limit_are_refused_with_the_fix(harness, monkeypatch):
 
 
 def test_what_a_scheduler_swapped_in_and_could_not_send_is_sent_by_another(harness, monkeypatch):
-    def lose_the_broker(*_):
+    def lose_the_broker(*_, **__):
         raise PublishError from BrokerUnavailable()
 
     dying, worker = harness.open(), harness.worker()
-    monkeypatch.setattr(dying, "publish", lose_the_broker)
+    monkeypatch.setattr(dying.publisher, "publish", lose_the_broker)
     with pytest.raises(BrokerUnavailable):
         dying.state.swap("beat", [Swap("a", None, "fired", [task("owed")])])
     monkeypatch.setattr(state, "PATIENCE", 0)
