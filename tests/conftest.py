@@ -4,6 +4,7 @@
 database or virtual host on it, and `own_*` is a server that one test may kill and restart.
 """
 
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,9 @@ import redis
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
 from tests.support.servers import PostgresServer, RabbitMQServer, RedisServer, Server
+
+# A shell starts a background job with SIGINT ignored, which the processes under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _lend_url(server: Server) -> Iterator[str]:
