@@ -202,8 +202,8 @@ class Backend(ChordHooks):
             return {}
         return {task_id: self.get_task_meta(task_id) for task_id in task_ids if _outbox_staging(task_id)}
 
-    def get_state(self, task_id: str) -> str:
-        return str(self.get_task_meta(task_id)["status"])
+    def get_state(self, task_id: str) -> Any:
+        return self.get_task_meta(task_id)["status"]
 
     get_status = get_state
 

@@ -43,7 +43,8 @@ def new_record(task_id: str, state: str, result: Any, traceback: str | None, req
 
 
 def checked_record(decoded: Any) -> Record:
-    if not (isinstance(decoded, dict) and isinstance(decoded.get("status"), str)):
+    # `update_state(meta=...)` stores None for the state, and some apps number theirs.
+    if not (isinstance(decoded, dict) and isinstance(decoded.get("status", ()), str | int | None)):
         raise DecodeError("What is stored under the task's id is no result: it has no status.")
     return decoded
 
