@@ -4,6 +4,8 @@ import pytest
 
 from potatoq import exceptions
 from potatoq.app.control import flatten_reply
+from potatoq.worker.embedded import EmbeddedWorker
+from tests.support.apps import CeleryDefaults
 from tests.support.commands import invoke
 from tests.support.wait import until
 
@@ -112,3 +114,11 @@ def test_the_command_line_explains_misuse_and_silence(site):
 def test_two_workers_of_one_name_are_pointed_out():
     with pytest.warns(exceptions.DuplicateNodenameWarning, match="a@host"):
         assert flatten_reply([{"a@host": 1}, {"b@host": 2}, {"a@host": 3}]) == {"a@host": 3, "b@host": 2}
+
+
+def test_stats_describe_the_first_of_several_postgres_hosts(postgres_url, postgres_server):
+    address = f"127.0.0.1:{postgres_server.port}"
+    url = postgres_url.replace(address, f"{address},{address}")
+    with CeleryDefaults(broker=url, set_as_current=False) as app, EmbeddedWorker(app):
+        (stats,) = until(app.control.inspect().stats).values()
+    assert (stats["broker"]["hostname"], stats["broker"]["port"]) == ("127.0.0.1", postgres_server.port)

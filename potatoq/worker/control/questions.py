@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import resource
 import time
 from collections.abc import Mapping
@@ -168,7 +169,8 @@ def stats(state: State, **_: Any) -> Any:
 
 
 def _broker_info(url: str) -> dict[str, Any]:
-    parts = url_to_parts(mask_passwords(url).partition(";")[0])
+    """Describe the first of the URL's servers."""
+    parts = url_to_parts(re.sub(r"(:\d+),[^/@]*", r"\1", mask_passwords(url).partition(";")[0]))
     return {
         "transport": parts.scheme,
         "hostname": parts.hostname,
