@@ -99,6 +99,8 @@ def test_a_delayed_task_is_listed_until_it_is_revoked(either):
         assert either.ask("query_task", [result.id]) == {result.id: ["scheduled", request]}
     assert "flagged as revoked" in either.tell("revoke", result.id)["ok"]
     assert result.id in either.ask("revoked")
+    if either.program == "celery" and celery_is_before(5, 6):
+        return  # it records the revoke only when the task falls due
     with pytest.raises(exceptions.TaskRevokedError):
         result.get(60)
 
