@@ -77,7 +77,7 @@ def is_refusable(attempt: Attempt) -> bool:
 
 
 def settle_unsendable(attempt: Attempt, error: Exception, first_time: bool) -> Settlement:
-    """Fail a task whose result, retry or next step the broker has refused. Nothing of it has taken effect."""
+    """Fail a task whose result, retry or next step the broker has refused."""
     outer = current.frame.set((attempt.task, attempt.request, None) if attempt.task else None)
     try:
         if first_time:

@@ -1,6 +1,7 @@
 """What any version has stored opens whole, and its work gets done. `record.py` made the samples."""
 
 import json
+import re
 
 import pytest
 
@@ -50,7 +51,9 @@ def test_a_sample_opens_and_its_work_is_done(path, processes, request):
     broker = path.stem
     server = None if broker == "sqlite" else request.getfixturevalue(f"{broker}_server")
     url = request.getfixturevalue(f"{broker}_url") if server else f"sqlite:///{processes.directory}/shop.db"
-    store_at(url, server).load(json.loads(path.read_text()))
+    # RabbitMQ's shared records name their virtual host, and each test has another.
+    sample = re.sub(r"(?<=amqp:)test_\d+", lambda _: url.rpartition("/")[2], path.read_text())
+    store_at(url, server).load(json.loads(sample))
     site, has_store = Site(processes, url), broker != "rabbitmq"
 
     seen = site.client(LOOK)
