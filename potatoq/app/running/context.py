@@ -8,13 +8,11 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from potatoq import current
-from potatoq.protocol.message import SENT_HEADER
+from potatoq.protocol.message import HISTORY_HEADERS, SENT_HEADER
 
 if TYPE_CHECKING:
     from potatoq.brokers.outbox import Outbox
 
-# Headers that describe one trip of a message. RabbitMQ takes a repeated x-death for a cycle, and drops it.
-_OF_ONE_TRIP = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count")
 _OF_ONE_CALL = ("_field_count", "headers", "children")
 
 
@@ -142,7 +140,9 @@ class Context:
             "expires": self.expires,
             "time_limit": self.time_limit,
             "soft_time_limit": self.soft_time_limit,
-            "headers": {name: value for name, value in headers.items() if not name.startswith(_OF_ONE_TRIP)},
+            "headers": {
+                name: value for name, value in headers.items() if not name.startswith(HISTORY_HEADERS)
+            },
             "retries": self.retries,
             "reply_to": self.reply_to,
             "replaced_task_nesting": self.replaced_task_nesting,

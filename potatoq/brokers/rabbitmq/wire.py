@@ -5,12 +5,10 @@ from struct import Struct
 from typing import Any, NamedTuple
 
 from potatoq.brokers.rabbitmq.properties import decode_properties, encode_properties
-from potatoq.protocol.message import Message, UnreadableMessage
+from potatoq.protocol.message import HISTORY_HEADERS, Message, UnreadableMessage
 
 OUR_HEADERS = "potatoq-"  # all that start like this describe one trip, and no task sees them
 TRIP_HEADER = "potatoq-trip"
-# RabbitMQ takes a repeated x-death for a cycle and drops the message. A malformed one stops its queue.
-_HISTORY = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count")
 _VERSION = 1
 _HEAD = Struct(">BHI")  # the version, and the sizes of the origin and the properties
 
@@ -49,7 +47,7 @@ def packet(message: Message, exchange: str, key: str, mandatory: bool = True) ->
 
 
 def without_history(headers: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in headers.items() if not str(name).startswith(_HISTORY)}
+    return {name: value for name, value in headers.items() if not str(name).startswith(HISTORY_HEADERS)}
 
 
 def copy_of(message: Message, trip: Trip = FIRST_TRIP) -> Message:
