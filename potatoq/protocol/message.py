@@ -7,10 +7,10 @@ from typing import Any
 # The priority that a Potatoq(...) app gave: -100 to 100, higher first. Celery's own priority is
 # the `priority` property, whose meaning depends on the broker.
 RANK_HEADER = "potatoq_priority"
+MAX_RANK = 100
 # What RabbitMQ notes of one trip. It takes a repeated x-death for a cycle and drops the message, and a
 # malformed one stops its queue.
 HISTORY_HEADERS = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count")
-MAX_RANK = 100
 # When a Potatoq producer sent the message, in seconds since the epoch by its own clock.
 SENT_HEADER = "potatoq_sent_at"
 _END_OF_TIME = 1e11
