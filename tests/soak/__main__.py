@@ -13,7 +13,7 @@ from pathlib import Path
 from potatoq.brokers.contract import Capability
 from tests.soak.cluster import Cluster
 from tests.soak.faults import Faults, require_alive
-from tests.soak.judge import Judge
+from tests.soak.judge import Judge, missed_ticks
 from tests.soak.levels import Levels, measure
 from tests.soak.settings import LEASE, WORKERS
 from tests.support.install import ensure_installed
@@ -83,8 +83,9 @@ def drain(cluster: Cluster) -> None:
     while fewest and time.monotonic() < deadline:
         time.sleep(1)
         ledger.catch_up()
-        if len(ledger.outstanding) < fewest:
-            fewest, deadline = len(ledger.outstanding), time.monotonic() + PATIENCE
+        # A beat that the last fault hit has due times to make up, which no call has announced.
+        if (owed := len(ledger.outstanding) + len(list(missed_ticks(ledger)))) < fewest:
+            fewest, deadline = owed, time.monotonic() + PATIENCE
 
 
 def come_to_rest(cluster: Cluster, before: Levels) -> Levels:

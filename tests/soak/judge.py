@@ -23,11 +23,7 @@ class Judge:
 
     def lost(self) -> Iterator[str]:
         yield from sorted(self._ledger.outstanding)
-        ticks = sorted(_due(name) for name in self._ledger.returned if name.startswith("periodic"))
-        calm = max((fault.ended for fault in self._ledger.faults), default=0)
-        for earlier, later in pairwise([*ticks, calm]):
-            for missed in range(1, round((later - earlier) / PERIOD)):
-                yield f"periodic-{earlier + missed * PERIOD:.3f}.0"
+        yield from missed_ticks(self._ledger)
 
     def repeats(self) -> int:
         return sum(len(runs) - len({run.retries for run in runs}) for runs in self._ledger.runs.values())
@@ -103,6 +99,15 @@ class Judge:
             if fault.began <= ended and began <= fault.ended + AFTERMATH
             if not targets or fault.target in targets
         ]
+
+
+def missed_ticks(ledger: Ledger) -> Iterator[str]:
+    """Name the due times, up to the end of the last fault, whose task has not run."""
+    ticks = sorted(_due(name) for name in ledger.returned if name.startswith("periodic"))
+    calm = max((fault.ended for fault in ledger.faults), default=0)
+    for earlier, later in pairwise([*ticks, calm]):
+        for missed in range(1, round((later - earlier) / PERIOD)):
+            yield f"periodic-{earlier + missed * PERIOD:.3f}.0"
 
 
 def _due(task_id: str) -> float:
