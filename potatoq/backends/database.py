@@ -17,6 +17,7 @@ from potatoq.exceptions import BackendError, ImproperlyConfigured
 from potatoq.protocol import pickles, results
 from potatoq.protocol.results import Record
 from potatoq.utils.imports import symbol_by_name
+from potatoq.utils.installed import celery_is_before
 
 try:
     import sqlalchemy as sa
@@ -43,7 +44,7 @@ class DatabaseBackend(Backend):
             ) from None
         if conf.database_engine_callback:
             symbol_by_name(conf.database_engine_callback)(self.engine)
-        self._tasks, self._groups = _tables(conf)
+        self._tasks, self._groups = _tables(conf, app.defaults.like_celery and celery_is_before(5, 7))
         self._columns: set[str] = set()  # those that the table of tasks has, which differ between versions
         self._pid, self._lock = os.getpid(), threading.Lock()
 
@@ -172,7 +173,7 @@ def _now() -> datetime:
     return datetime.now(UTC).replace(tzinfo=None)  # the columns hold UTC, with no zone
 
 
-def _tables(conf: Any) -> tuple[sa.Table, sa.Table]:
+def _tables(conf: Any, for_older_celery: bool) -> tuple[sa.Table, sa.Table]:
     metadata, name, blob = sa.MetaData(), sa.String(155), sa.LargeBinary()
 
     def table(kind: str, stem: str, **columns: Any) -> sa.Table:
@@ -191,4 +192,6 @@ def _tables(conf: Any) -> tuple[sa.Table, sa.Table]:
 
     state = {"status": sa.String(50), "traceback": sa.Text(), "children": blob}
     call = {"name": name, "args": blob, "kwargs": blob, "worker": name, "queue": name, "stamps": blob}
+    if for_older_celery:
+        del state["children"], call["stamps"]
     return table("task", "task", **state, **call, retries=sa.Integer()), table("group", "taskset")

@@ -3,6 +3,7 @@
 import os
 import pickle
 from datetime import UTC, datetime
+from unittest import mock
 
 import pytest
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from kombu.exceptions import ContentDisallowed
 from potatoq.app.running.context import Context
 from potatoq.exceptions import BackendError, ImproperlyConfigured
 from tests.support.apps import CeleryDefaults
+from tests.support.marks import compares_with_newest_celery
 
 # As Celery created it before 5.7.
 OLD_TABLE = """
@@ -35,6 +37,7 @@ def db_url(postgres_url):
     return postgres_url.replace("postgresql:", "db+postgresql+psycopg:")
 
 
+@compares_with_newest_celery
 def test_celery_and_potatoq_read_each_others_rows(processes, db_url):
     settings = {"result_extended": True, "database_table_names": {"task": "results", "group": "groups"}}
     app = app_on(db_url, **settings)
@@ -105,6 +108,20 @@ def test_an_older_celerys_table_holds_pickles_from_which_only_data_is_loaded(sql
     with engine.connect() as connection:
         stored = connection.scalar(sa.text("SELECT result FROM celery_taskmeta WHERE task_id = 'ours'"))
     assert pickle.loads(stored) == [1]
+
+
+def test_a_new_table_holds_pickles_where_an_older_celery_is_installed(sqlite_url):
+    with mock.patch("importlib.metadata.version", return_value="5.6.3"):
+        backend = app_on(sqlite_url).backend
+    backend.mark_as_done("ours", [1])
+    with backend.engine.connect() as connection:
+        assert pickle.loads(connection.scalar(sa.text("SELECT result FROM celery_taskmeta"))) == [1]
+
+
+def test_the_installed_celery_reads_a_table_that_potatoq_made(processes, sqlite_url):
+    app_on(sqlite_url).backend.mark_as_done("ours", [1])
+    read = f"from celery import Celery; print(Celery(backend={sqlite_url!r}).AsyncResult('ours').result)"
+    assert processes.python(read) == "[1]\n"
 
 
 def test_an_unreachable_database_is_a_backend_error_without_its_password(db_url):
