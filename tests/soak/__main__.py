@@ -15,7 +15,7 @@ from tests.soak.cluster import Cluster
 from tests.soak.faults import Faults, require_alive
 from tests.soak.judge import Judge, missed_ticks
 from tests.soak.levels import Levels, measure
-from tests.soak.settings import LEASE, WORKERS
+from tests.soak.settings import LEASE, SLOTS, WORKERS
 from tests.support.install import ensure_installed
 from tests.support.servers import SERVERS
 from tests.support.wait import until
@@ -53,8 +53,17 @@ def warm_up(cluster: Cluster, rate: float) -> Levels:
     ledger = cluster.ledger
     cluster.load.touch()
     until(is_warm, 300, "the load to reach every worker")
+    replace_slots(cluster)
     drain(cluster)
     return measure(cluster)
+
+
+def replace_slots(cluster: Cluster) -> None:
+    """A slot inherits its supervisor's connections, most of which are younger than the first slots."""
+    supervisor = cluster.workers[0].process
+    first = set(supervisor.children())
+    cluster.app.control.pool_restart(destination=["worker0@soak"])
+    until(lambda: len(set(supervisor.children()) - first) == SLOTS, PATIENCE, "new slots")
 
 
 def soak(cluster: Cluster, options: argparse.Namespace) -> float:

@@ -20,6 +20,7 @@ app.conf.update(
     task_lease_seconds=LEASE,
     task_max_deliveries=15,  # bad luck must not pass for a poison task
     worker_shutdown_timeout=1,
+    worker_pool_restarts=True,
     beat_schedule={
         "tick": {"task": "periodic", "schedule": PERIOD, "options": {"missed": "all", "max_missed": 10_000}}
     },
