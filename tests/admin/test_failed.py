@@ -19,7 +19,7 @@ from potatoq.protocol.serialization import JSON, PICKLE
 from potatoq.worker.embedded import EmbeddedWorker
 from potatoq.worker.options import WorkerOptions
 from potatoq.worker.outcomes import Reason
-from tests.support.commands import invoke
+from tests.support.commands import IS_OLD_CLICK, invoke
 from tests.support.wait import until
 
 HOUR = 3600
@@ -229,7 +229,8 @@ def test_bulk_commands_change_nothing_without_consent(app, command):
     assert "--all" in invoke(app, "failed", command, "--force", exit_code=2).output
     assert "--all alone" in invoke(app, "failed", command, "--all", "--queue", "x", "-f", exit_code=2).output
     assert "2 failed tasks" in invoke(app, "failed", command, "--all", input="n\n", exit_code=1).output
-    assert "--force" in invoke(app, "failed", command, "--all", exit_code=2).output
+    if not IS_OLD_CLICK:  # whose runner answers the end of its input with an empty line
+        assert "--force" in invoke(app, "failed", command, "--all", exit_code=2).output
     assert "'typo'" in invoke(app, "failed", command, kept.id, "typo", exit_code=1).output
     assert len(letters(app)) == 2
     invoke(app, "failed", command, "--task", "shop.*", input="y\n")

@@ -2,6 +2,8 @@
 
 import textwrap
 
+from tests.support.marks import compares_with_newest_celery
+
 COMPARED = textwrap.dedent("""
     from datetime import UTC, datetime, timedelta
     from zoneinfo import ZoneInfo
@@ -38,6 +40,7 @@ COMPARED = textwrap.dedent("""
 """)
 
 
+@compares_with_newest_celery
 def test_helpers_agree_with_real_celery(processes):
     ours = processes.run("potatoq", "run", "--", "python", "-c", COMPARED).stdout
     assert ours.splitlines() == processes.python(COMPARED).splitlines()

@@ -2,10 +2,9 @@ import json
 from textwrap import dedent
 
 import pytest
-from click.testing import CliRunner
 
 from potatoq import current
-from potatoq.cli.group import potatoq
+from tests.support import commands
 
 
 class Doctor:
@@ -22,7 +21,7 @@ class Doctor:
         return self
 
     def run(self, *arguments):
-        return CliRunner().invoke(potatoq, ["doctor", *arguments], catch_exceptions=False)
+        return commands.run("doctor", *arguments)
 
     def report(self, *arguments):
         return json.loads(self.run("--format", "json", *arguments).stdout)

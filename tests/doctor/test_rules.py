@@ -11,6 +11,7 @@ from potatoq.app.settings.table import SETTINGS, Fate
 from potatoq.doctor.facts import CELERY_DEFAULTS
 from potatoq.doctor.rules import RULES
 from tests.doctor.proofs import PROOFS
+from tests.support.marks import compares_with_newest_celery
 
 APP = """\
 from datetime import datetime, timedelta
@@ -176,6 +177,7 @@ def test_a_rule_fires_on_its_hazard_and_not_on_a_near_miss(doctor, case):
     assert not {case.rule, "unreadable-file"} & {finding["rule"] for finding in report["findings"]}
 
 
+@compares_with_newest_celery
 def test_real_celery_compares_time_limits_that_are_text_as_words():
     with Celery(
         broker="memory://", set_as_current=False, task_soft_time_limit="60", task_time_limit="120"
@@ -196,6 +198,7 @@ def test_every_proof_belongs_to_a_rule_and_every_named_proof_exists():
     assert {rule.shown_by for rule in RULES.values()} - {""} == PROOFS.keys()
 
 
+@compares_with_newest_celery
 def test_the_defaults_that_rules_assume_are_those_of_real_celery():
     ours = {name: CELERY_DEFAULTS.get(name, row.default) for name, row in SETTINGS.items() if row.old}
     differing = {name for name in ours.keys() & DEFAULTS.keys() if ours[name] != DEFAULTS[name]}

@@ -1,14 +1,14 @@
 """An app's own flags, Celery's Click group, and `multi`."""
 
 import os
+import re
 import shlex
 import signal
 from contextlib import suppress
 
 import pytest
-from click.testing import CliRunner
 
-from potatoq.cli.group import potatoq
+from tests.support.commands import run
 
 
 def test_preload_options_reach_their_signal_before_any_command_runs(project):
@@ -23,7 +23,7 @@ def test_preload_options_reach_their_signal_before_any_command_runs(project):
     """)
     assert "task_default_queue: 'fancy'" in project.command("report", "-Z", "fancy").stdout
     assert "task_default_queue: 'plain'" in project.command("report").stdout
-    assert "Did you mean '--template'?" in project.command("report", "--templat", "x").stderr
+    assert re.search("Did you mean '?--template", project.command("report", "--templat", "x").stderr)
 
 
 def test_an_apps_own_command_line_changes_and_runs_celerys_group(project):
@@ -57,13 +57,13 @@ def test_an_apps_own_command_line_changes_and_runs_celerys_group(project):
 
 
 def test_a_command_that_only_celery_has_says_what_to_use():
-    done = CliRunner().invoke(potatoq, ["logtool", "errors", "--x"])
+    done = run("logtool", "errors", "--x")
     assert done.exit_code == 2
     assert "Potatoq has no command logtool. Use `potatoq failed`" in done.stderr
 
 
 def show(line):
-    done = CliRunner().invoke(potatoq, shlex.split(line))
+    done = run(*shlex.split(line))
     assert done.exit_code == 0, done.output
     return [" ".join(shlex.split(command)[3:]) for command in done.stdout.splitlines()]
 
@@ -92,7 +92,7 @@ def test_multi_gives_each_worker_its_own_flags():
     ],
 )
 def test_multi_refuses_a_line_that_makes_no_sense(words, complaint):
-    done = CliRunner().invoke(potatoq, ["multi", "start", *words.split()])
+    done = run("multi", "start", *words.split())
     assert done.exit_code == 2
     assert complaint in done.stderr
 

@@ -13,6 +13,7 @@ from potatoq.schedules import crontab, schedule, solar
 from potatoq.schedules.cron_fields import MONTHS, WEEKDAYS
 from potatoq.schedules.sun import EVENTS
 from tests.support.apps import CeleryDefaults
+from tests.support.marks import compares_with_newest_celery
 
 ASK_CELERY = """
 import json, sys
@@ -73,6 +74,7 @@ def our_answer(apps, kind, arguments, zone, last, now):
     return [when.remaining_estimate(last).total_seconds(), *when.is_due(last)]
 
 
+@compares_with_newest_celery
 def test_schedules_give_the_answers_of_real_celery(processes):
     rng = random.Random(4)
     all_zones = STEADY_ZONES + CHANGING_ZONES

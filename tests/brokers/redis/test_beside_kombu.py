@@ -135,7 +135,7 @@ def test_a_fanout_queue_that_two_workers_share_gets_one_copy(harness):
 def test_an_idle_worker_gets_its_share_beside_a_blocked_celery_worker(
     harness, worker, redis_server, redis_url
 ):
-    celery = redis_server.client(int(redis_url.rpartition("/")[2])).connection_pool.get_connection()
+    celery = redis_server.client(int(redis_url.rpartition("/")[2])).connection_pool.make_connection()
     ours = theirs = 0
     celery.send_command("BRPOP", "q", 0)
     for sent in range(1, 21):
