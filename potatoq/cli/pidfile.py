@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,8 @@ import click
 @contextmanager
 def holding_pidfile(path: str) -> Iterator[None]:
     """Write our process id for the length of the body. A file left by a dead process is taken over."""
-    path, pid = os.path.abspath(path), os.getpid()
+    path = os.path.abspath(path)
+    _remove_on_fatal_signals(path)
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
     except OSError as error:
@@ -27,13 +29,31 @@ def holding_pidfile(path: str) -> Iterator[None]:
             )
         file.seek(0)
         file.truncate()
-        file.write(b"%d\n" % pid)
+        file.write(b"%d\n" % os.getpid())
     try:
         yield
     finally:
-        if os.getpid() == pid:  # not in a fork that unwinds through here
-            with suppress(FileNotFoundError):
-                os.unlink(path)
+        _remove_own(path)
+
+
+def _remove_own(path: str) -> None:
+    with suppress(OSError):
+        if Path(path).read_bytes() == b"%d\n" % os.getpid():  # not in a fork, which gets here too
+            os.unlink(path)
+
+
+def _remove_on_fatal_signals(path: str) -> None:
+    """Cover start-up, before the service has handlers of its own."""
+
+    def die(number: int, frame: object) -> None:
+        _remove_own(path)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        os._exit(128 + number)  # a container's process 1 outlives its own signal
+
+    for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, die)
 
 
 def live_owner(path: Path) -> int | None:

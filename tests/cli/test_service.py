@@ -49,6 +49,31 @@ def test_a_pidfile_keeps_a_second_worker_out_and_goes_with_the_first(processes):
     assert not pidfile.exists()
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("command", ["worker", "beat"])
+def test_a_service_that_is_stopped_while_it_starts_removes_its_pidfile(processes, command, number):
+    processes.write(
+        "slow.py",
+        """
+        import os, time
+        from celery.signals import setup_logging
+        from proj import app
+
+        @setup_logging.connect
+        def hold(**_):
+            os.write(2, b"still starting")
+            while True:
+                time.sleep(0.05)
+        """,
+    )
+    service = processes.potatoq("-A", "slow", command, "--pidfile", "w.pid")
+    service.wait_for_log("still starting")
+    assert read(processes.directory / "w.pid") == f"{service.pid}\n"
+    service.signal(number)
+    assert service.wait() == -number
+    assert not (processes.directory / "w.pid").exists()
+
+
 @pytest.mark.parametrize("content", ["", "0", "9" * 30, "{dead}\n", "{own}\n"])
 def test_a_stale_pidfile_is_taken_over(tmp_path, content):
     from potatoq.cli.pidfile import holding_pidfile
