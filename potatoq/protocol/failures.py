@@ -9,6 +9,7 @@ from typing import Any
 
 from potatoq.exceptions import SecurityError
 from potatoq.protocol.names import celery_module, our_module
+from potatoq.utils.printable import inert
 
 ExcInfo = tuple[type[BaseException] | None, BaseException | None, TracebackType | None]
 
@@ -138,7 +139,7 @@ def _find_class(module: str, qualified_name: str) -> type[BaseException]:
 
 @lru_cache(maxsize=256)
 def _invent_class(module: str, name: str) -> type[BaseException]:
-    return type(name, (Exception,), {"__module__": module})
+    return type(inert(name), (Exception,), {"__module__": module})  # `type` refuses NUL and surrogates
 
 
 @lru_cache(maxsize=256)

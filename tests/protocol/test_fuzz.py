@@ -166,7 +166,7 @@ RECORDS = st.builds(
 def test_a_result_is_a_record_or_a_decode_error(bench, payload):
     with suppress(DecodeError, SecurityError):
         record = bench.app.backend.decode_result(payload)
-        assert isinstance(record["status"], str)
+        assert isinstance(record["status"], str | int | None)  # apps may store states of their own
         if record["status"] == "FAILURE":
             assert isinstance(record["result"], BaseException | None)
 

@@ -31,6 +31,13 @@ def test_a_stored_failure_may_lack_its_exception(bench):
     assert bench.app.backend.decode_result(b'{"status": "FAILURE"}')["result"] is None
 
 
+@pytest.mark.parametrize(("stored", "name"), [(r"A\u0000", r"A\x00"), (r"A\ud800", r"A\ud800")])
+def test_a_stored_exception_whose_name_no_class_can_have_is_spelled_out(bench, stored, name):
+    payload = f'{{"status": "FAILURE", "result": {{"exc_type": "{stored}", "exc_message": ["why"]}}}}'
+    error = bench.app.backend.decode_result(payload.encode())["result"]
+    assert (type(error).__name__, error.args) == (name, ("why",))
+
+
 def test_a_rabbitmq_delivery_whose_origin_is_cut_short_is_unreadable():
     with pytest.raises(UnreadableMessage, match="cut short"):
         wire.unpack(wire.pack(b"\x09ab", b"\0\0", b""))
