@@ -17,6 +17,7 @@ from potatoq.brokers.values import StoredResult
 from potatoq.exceptions import BackendError
 from potatoq.protocol import results
 from potatoq.protocol.results import Record
+from potatoq.protocol.tasks import is_text
 from potatoq.utils.installed import celery_is_before
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,10 @@ class KeyValueBackend(Backend):
     def task_key(self, task_id: str) -> str:
         if not task_id:
             raise ValueError(f"A task id must not be empty, and this one is {task_id!r}.")
-        return f"{self.task_keyprefix}{task_id}"
+        key = f"{self.task_keyprefix}{task_id}"
+        if not is_text(key):  # refused here, or the finish that carries it would fail
+            raise ValueError(f"A task id must be Unicode text, and this one is {task_id!r}.")
+        return key
 
     def group_key(self, group_id: str, suffix: str = "") -> str:
         if not group_id:

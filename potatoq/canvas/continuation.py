@@ -20,6 +20,7 @@ from potatoq.canvas.errbacks import OUTAGES, Unsent, call_errbacks, spokesmen
 from potatoq.canvas.flow import Flow, Fork, flow_of, tasks_in
 from potatoq.canvas.signatures import Options, as_signature, listed
 from potatoq.exceptions import ChordError
+from potatoq.protocol.tasks import is_text
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +116,7 @@ def _fail_unstarted(
 def _fail(
     app: Any, request: Unsent, error: BaseException, traceback: str | None, state: str, heard: list[Any]
 ) -> None:
-    if request.id and app.backend.enabled:
+    if request.id and is_text(str(request.id)) and app.backend.enabled:
         app.backend.store_result(request.id, error, state, traceback, request=request)
     _fail_all_after(app, request, error, traceback, state, heard)
 

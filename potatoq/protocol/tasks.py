@@ -53,7 +53,7 @@ def read_call(message: Message, codec: Codec) -> Call:
 def header_fields(message: Message) -> dict[str, Any]:
     """Return what can be known of a task whose body is unreadable."""
     fields: dict[str, Any] = {**message.headers, "args": (), "kwargs": {}, "retries": 0, "timelimit": None}
-    if not _is_text(fields.get("id")):
+    if not is_text(fields.get("id")):
         fields["id"] = None
     _add_properties(fields, message.properties)
     return fields
@@ -94,12 +94,12 @@ def _id_as_text(given: Any) -> str:
     """Celery sends whatever the caller gave as `task_id`."""
     from uuid import UUID
 
-    if not (isinstance(given, UUID) or type(given) is int or _is_text(given)):
+    if not (isinstance(given, UUID) or type(given) is int or is_text(given)):
         raise UnreadableMessage("the message gives its task no id")
     return str(given)
 
 
-def _is_text(given: Any) -> bool:
+def is_text(given: Any) -> bool:
     """JSON can carry half of a surrogate pair, which cannot be part of a key."""
     return isinstance(given, str) and given.encode(errors="ignore").decode() == given
 

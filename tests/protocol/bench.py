@@ -76,7 +76,8 @@ class Bench:
             if settlement := self._slot.handle(deliveries[0], time.monotonic()):
                 turns.finished.append(settlement)
                 fates.append(settlement.fate)
-            assert len(fates) < 100, "A message goes round and round."
+            # A long string in place of a list of signatures makes a task of each letter, as on Celery.
+            assert len(fates) < 5000, "A message goes round and round."
         return fates
 
 

@@ -6,6 +6,7 @@ from kombu.exceptions import DecodeError
 from potatoq.brokers.rabbitmq import wire
 from potatoq.exceptions import ImproperlyConfigured
 from potatoq.protocol import control
+from potatoq.protocol.ids import new_id
 from potatoq.protocol.message import UnreadableMessage
 from potatoq.schedules import crontab
 from potatoq.utils.rates import per_second
@@ -67,3 +68,16 @@ def test_a_size_beyond_any_float_is_refused():
 def test_a_cron_number_too_long_to_convert_names_its_field():
     with pytest.raises(ValueError, match="minute="):
         crontab(minute="9" * 5000)
+
+
+def test_a_later_step_whose_id_cannot_be_a_key_spares_the_slot_and_the_other_steps(bench):
+    last = new_id()
+    chain = [{"task": "echo", "options": {"task_id": task_id}} for task_id in (last, "\ud800")]
+    first = bench.push([[], {}, {"chain": chain}], {"task": "fail"})
+    bench.work()
+    assert (first.state, bench.app.AsyncResult(last).state) == ("FAILURE", "FAILURE")
+
+
+def test_no_result_is_stored_under_an_id_that_cannot_be_a_key(bench):
+    with pytest.raises(ValueError, match="must be Unicode text"):
+        bench.app.backend.store_result("\ud800", 1, "SUCCESS")
