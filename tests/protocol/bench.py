@@ -69,15 +69,14 @@ class Bench:
         with mock.patch.object(envelope, "pack", tampered):
             return self.publish(body)
 
-    def work(self):
+    def work(self, most=100):
         """Handle all that is or becomes ready. Return each fate: None is an acknowledgement."""
         fates, turns = [], self._slot.turns
         while deliveries := turns.take([new_id()]):
             if settlement := self._slot.handle(deliveries[0], time.monotonic()):
                 turns.finished.append(settlement)
                 fates.append(settlement.fate)
-            # A long string in place of a list of signatures makes a task of each letter, as on Celery.
-            assert len(fates) < 5000, "A message goes round and round."
+            assert len(fates) < most, "A message goes round and round."
         return fates
 
 

@@ -147,7 +147,8 @@ def test_a_slot_settles_a_message_whatever_its_headers(bench, task, headers, pro
 @given(TASKS, WORKFLOWS, some_of("group", "group_index"))
 def test_a_slot_settles_a_message_whatever_its_workflow(bench, task, workflow, headers):
     bench.push([[], {}, workflow], {"task": task} | headers)
-    assert bench.work()
+    # A string in place of a list of signatures makes a task of each of its 300 letters.
+    assert bench.work(most=1000)
 
 
 RECORD = {"status": "FAILURE", "result": {"exc_type": "KeyError", "exc_message": []}, "children": []}
